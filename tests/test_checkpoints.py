@@ -16,6 +16,7 @@ from tests.instrumentation.test_instrument import mean_losses
 from tests.support.regression import Job, Recorder, log_loss, start_at
 from tfhooks.cli import main
 from tfhooks.hooks import reporting
+from tfhooks.writers.delivery import flush_all
 
 FORMATS = Path(__file__).parent / "formats"
 
@@ -67,6 +68,26 @@ def test_the_records_of_an_abandoned_attempt_move_aside(tmp_path):
     records = tfhooks.read_records(tmp_path / "log.jsonl")
     assert {step: values["loss"] for step, values in records} == mean_losses(7, [2, 4, 6, 7])
     assert [r.step for r in tfhooks.read_records(tmp_path / "log.abandoned.jsonl")] == [6, 8, 10]
+
+
+def test_the_window_at_a_checkpoint_is_written_once_however_often_the_job_resumes(tmp_path):
+    def job_in(name):
+        writers = [tfhooks.JsonlWriter(tmp_path / name / "log.jsonl")]
+        return Job("plain", tmp_path / name, log_loss(writers), save_checkpoints_steps=3)
+
+    def copy(source, target):  # As `kill -9` would leave the folder.
+        flush_all()
+        shutil.copytree(tmp_path / source, tmp_path / target)
+
+    listener = AfterSave(lambda step: step == 3 and copy("first", "second"))
+    job_in("first").train(4, saving_listeners=[listener])
+    hook = tf.train.SessionRunHook()
+    hook.before_run = lambda _: copy("second", "last")
+    job_in("second").train(1, hooks=[hook])
+    job_in("last").train(1)
+
+    lines = (tmp_path / "last" / "log.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [3, 4]
 
 
 def test_format_1_of_resume_json_gives_back_the_open_window(tmp_path):

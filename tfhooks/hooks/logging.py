@@ -74,7 +74,7 @@ class LoggingHook(ReportingHook):
         """The window that was open at the checkpoint ends there, as if the job had ended there."""
         if stored is not None:
             values = restore_window(stored, self._window)
-            self._send(self._first_step, values, values.time)
+            self._end_window(self._first_step, values, values.time)
 
     def _on_row(self, row: Row) -> None:
         ends_step = self._evaluating or row.step != self._newest.step
@@ -108,14 +108,20 @@ class LoggingHook(ReportingHook):
             return
         if row.step == 0 and window.unfinished is not None:  # This loop does not count its steps.
             window.finish_step()
-        self._send(row.step, window.take(), row.time)
+        self._end_window(row.step, window.take(), row.time)
+
+    def _end_window(self, step: int, values: Mapping[str, float], at: float) -> None:
+        """Writes a window that ends early. The next start from `step` must not write it again."""
+        self._send(step, values, at)
+        if self._journal is not None and values and str(step) in self._open_windows:
+            stored = self._open_windows.pop(str(step))
+            if stored["runs"]:
+                self._open_windows[str(step)] = {**stored, "values": {}}
+            self._journal.changed()
+            self._journal.commit([self])
 
     def _send(self, step: int, values: Mapping[str, float], at: float) -> None:
         self._writers.send(step, values, at)
-        if self._open_windows and values and str(step) in self._open_windows:
-            stored = self._open_windows.pop(str(step))  # It is in a record now.
-            if stored["runs"]:
-                self._open_windows[str(step)] = {**stored, "values": {}}
         for name in self._transport.integers:
             if abs(values.get(name, 0)) > _EXACT_INTEGERS:
                 self._job.once.warn(

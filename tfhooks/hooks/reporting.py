@@ -159,6 +159,10 @@ class Journal:
             hook._before_save()
         for transport in {hook._transport for hook in hooks}:
             transport.flush_summaries()
+        self.commit(hooks)
+
+    def commit(self, hooks: list[ReportingHook]) -> None:
+        """Flushes these hooks' records, and only then stores what has `changed`."""
         deadline = time.monotonic() + _SAVE_WAITS_SECS
         for hook in hooks:
             hook._writers.flush(deadline)
