@@ -18,7 +18,7 @@ from tensorflow.python.training import monitored_session, sync_replicas_optimize
 
 from tfhooks.compat.estimator import is_tpu_estimator
 from tfhooks.compat.session import quick_reader
-from tfhooks.core.budget import STARTUP, TimeBudget, TimedHook
+from tfhooks.core.budget import STARTUP, TimeBudget, timed_method
 from tfhooks.core.cluster import Rank, this_rank
 from tfhooks.core.log import Once
 from tfhooks.core.patching import patched
@@ -240,16 +240,15 @@ class Job:
 
         def make_creator(**kwargs: Any) -> Any:
             if self.times_hooks:
-                hooks = [TimedHook(hook, self.budget) for hook in kwargs["hooks"]]
+                hooks = [_TimedHook(hook, self.budget) for hook in kwargs["hooks"]]
                 kwargs["hooks"] = reference()._hooks = hooks
             creator = kind._CoordinatedSessionCreator(**kwargs)
             creator.create_session = functools.partial(create, creator.create_session)
             return creator
 
         def close(*args: Any) -> None:
-            self.budget.set_default(
-                STARTUP
-            )  # Like opening a session, closing one can take seconds.
+            # Like opening a session, closing one can take seconds.
+            self.budget.set_default(STARTUP)
             try:
                 kind._close_internal(reference(), *args)
             finally:
@@ -258,6 +257,15 @@ class Job:
         kind = type(session)
         reference: Any = weakref.ref(session)
         session._CoordinatedSessionCreator, session._close_internal = make_creator, close
+
+
+class _TimedHook:
+    """Stands in for a hook that has begun. Its part in creating a session counts as start-up."""
+
+    def __init__(self, hook: Any, budget: TimeBudget) -> None:
+        self.after_create_session = hook.after_create_session
+        for name in ("before_run", "after_run", "end"):
+            setattr(self, name, timed_method(budget, hook, name, tf.train.SessionRunHook))
 
 
 def current_job(estimator: Any = None, mode: str | None = None) -> Job:

@@ -58,6 +58,27 @@ class TimeBudget:
         finally:
             self.leave()
 
+    def timed(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, between an `enter` and a `leave`.
+
+        They are written out, because every step makes some twenty of these calls.
+        """
+        secs, around, clock = self._secs, self._around, time.perf_counter
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            now = clock()
+            secs[self.part] += now - self._since
+            around.append(self.part)
+            self.part, self._since = part, now
+            try:
+                return function(*args, **kwargs)
+            finally:
+                now = clock()
+                secs[self.part] += now - self._since
+                self.part, self._since = around.pop(), now
+
+        return call
+
     def set_default(self, part: str) -> None:
         """From now on, time outside any part goes to this one."""
         self.read()
@@ -117,25 +138,9 @@ def infeed_wait(began_at: float, fed_at: float, finished_at: Sequence[float]) ->
     return float(max(fed_at - began_at - busy * step_secs, 0.0))
 
 
-def timed(budget: TimeBudget, hook: object, method: Callable[..., Any]) -> Callable[..., Any]:
-    """`method`, with its time charged to the hook's class."""
-    part = f"{HOOKS}/{getattr(hook, '_budget_name', type(hook).__name__)}"
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        budget.enter(part)
-        try:
-            return method(*args, **kwargs)
-        finally:
-            budget.leave()
-
-    return call
-
-
-class TimedHook:
-    """Stands in for a hook that has begun. Its part in creating a session counts as start-up."""
-
-    def __init__(self, hook: Any, budget: TimeBudget) -> None:
-        self.after_create_session = hook.after_create_session
-        self.before_run = timed(budget, hook, hook.before_run)
-        self.after_run = timed(budget, hook, hook.after_run)
-        self.end = timed(budget, hook, hook.end)
+def timed_method(budget: TimeBudget, hook: object, name: str, idle: type) -> Callable[..., Any]:
+    """A hook's method, charged to its class unless it is the empty one that `idle` defines."""
+    method = getattr(hook, name)
+    if getattr(method, "__func__", None) is getattr(idle, name):
+        return method
+    return budget.timed(f"{HOOKS}/{getattr(hook, '_budget_name', type(hook).__name__)}", method)

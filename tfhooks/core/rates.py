@@ -24,6 +24,9 @@ class Work(NamedTuple):
     flops: float = 0.0
     unknown: float = 0  # How many of the runs could not be counted.
 
+    def plus(self, more: Work) -> Work:
+        return Work(*map(operator.add, self, more))
+
 
 class Span(NamedTuple):
     """A stretch of training, and the part of it that was timed with no pause and no compiling."""
@@ -67,7 +70,7 @@ class Stopwatch:
         self._pauses: collections.deque[tuple[int, float]] = collections.deque()
         self._steps = self._timed_steps = 0
         self._secs = self._timed_secs = 0.0
-        self._work, self._timed_work = Work(), Work()
+        self._work = self._timed_work = _NO_WORK
         self._gaps: collections.deque[float] = collections.deque(maxlen=_RECENT_GAPS)
         self.gap_secs = self._unread_gaps = self._unread_gap_secs = self._extra_secs = 0.0
         self._recurring_secs, self._recurrences, self._recurred_at = 0.0, 0, step
@@ -87,7 +90,7 @@ class Stopwatch:
 
     def tick(self, step: int, now: float, work: Work | None = None) -> None:
         if work is not None:
-            self._work = Work(*map(operator.add, self._work, work))
+            self._work = work if self._work is _NO_WORK else self._work.plus(work)
         steps, secs = step - self.step, now - self.now
         if not steps:  # Gradients are accumulating: the step is not over.
             return
@@ -105,7 +108,7 @@ class Stopwatch:
             self._timed_steps += steps
             self._timed_secs += secs - paused - gap
             if done is not _NO_WORK:
-                self._timed_work = Work(*map(operator.add, self._timed_work, done))
+                self._timed_work = self._timed_work.plus(done)
             self._gaps.append(gap)
             self._unread_gaps += 1
             self._unread_gap_secs += gap

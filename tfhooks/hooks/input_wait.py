@@ -13,33 +13,24 @@ from tfhooks.compat.graphs import is_outermost
 from tfhooks.compat.job import Job
 from tfhooks.compat.session import Tap
 from tfhooks.core.budget import COMPUTE, HOST_CALL, INPUT, STARTUP, infeed_wait
-from tfhooks.host_call.training_runs import TrainingRuns, needed_by
+from tfhooks.host_call.fetch import FetchTransport
+from tfhooks.host_call.training_runs import needed_by
 
 _READS_INPUT = re.compile(r"IteratorGetNext.*|MultiDeviceIteratorGetNext.*|QueueDequeue.*")
 _NO_WAIT = 0.1  # A dequeue that is this much quicker than its host_call found its values waiting.
 
 
-class InputWait:
-    """On a CPU or GPU: from the start of the run's ops until the last input has its batch."""
+def time_input_wait(job: Job, train_op: Any, transport: FetchTransport) -> None:
+    """On a CPU or GPU: from the start of a run's ops until the last input has its batch."""
 
-    def __init__(self, job: Job, train_op: Any) -> None:
-        self._budget = job.budget
-        step_ops = needed_by(tf.nest.flatten(train_op)) if train_op is not None else ()
-        reads = [op for op in step_ops if _reads_input(op) and is_outermost(op)]
-        self._runs = TrainingRuns(train_op) if reads and job.estimator is None else None
-        self._tap = None
-        if reads:
-            with tf.name_scope("tfhooks"), tf.device("/device:CPU:0"):
-                self._tap = Tap([_time_after(reads) - _time_after([])], self._on_wait)
-        self.is_measured = train_op is not None
+    def on_wait(secs: float) -> None:
+        job.budget.move(max(secs, 0.0), job.budget.part, INPUT)
 
-    def fetches(self, run_context: tf.train.SessionRunContext) -> Tap | None:
-        """None for a run that does not train, where a fetch would use up a batch."""
-        trains = self._runs is None or self._runs.includes(run_context.original_args.fetches)
-        return self._tap if trains else None
-
-    def _on_wait(self, fetched: list[Any]) -> None:
-        self._budget.move(max(float(fetched[0]), 0.0), self._budget.part, INPUT)
+    step_ops = needed_by(tf.nest.flatten(train_op))
+    reads = [op for op in step_ops if _reads_input(op) and is_outermost(op)]
+    if reads:
+        with tf.name_scope("tfhooks"), tf.device("/device:CPU:0"):
+            transport.carry(_time_after(reads) - _time_after([]), on_wait)
 
 
 class InfeedWait:
@@ -70,7 +61,7 @@ class InfeedWait:
         self._finished: list[float] = []
         self._held = self._moved_hold = self._began_at = self._first_step_at = 0.0
 
-    def fetches(self, run_context: tf.train.SessionRunContext) -> Tap:
+    def begin_loop(self) -> Tap:
         self._steps = self._read_loop_length()
         self._began_at, self._first_step_at = time.perf_counter(), 0.0
         return self._tap

@@ -7,7 +7,7 @@ from typing import Any, Mapping
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.job import Job
-from tfhooks.core.budget import timed
+from tfhooks.core.budget import timed_method
 from tfhooks.core.records import Row, check_name
 from tfhooks.hooks.base import Hook
 from tfhooks.host_call.builder import NO_TRAIN_OP, HostCallBuilder, transport_of
@@ -71,7 +71,8 @@ class RowHook(Hook):
         """A subclass gets ready for rows first, and calls this last."""
         self._receiver = Receiver(self._on_row, self._on_run_end)
         if self._job.times_hooks and not self._job.tpu:
-            self._receiver = Receiver(*(timed(self._job.budget, self, f) for f in self._receiver))
+            budget, names = self._job.budget, ("_on_row", "_on_run_end")
+            self._receiver = Receiver(*(timed_method(budget, self, n, RowHook) for n in names))
         self._fetches_rows = self._transport.attach(self._receiver, session, self._step)
 
     def _on_row(self, row: Row) -> None:

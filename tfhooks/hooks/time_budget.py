@@ -11,9 +11,10 @@ from tfhooks.core.cadence import Cadence
 from tfhooks.core.records import Row
 from tfhooks.core.verdict import Spent, advice
 from tfhooks.hooks.clock import Clock
-from tfhooks.hooks.input_wait import InfeedWait, InputWait
+from tfhooks.hooks.input_wait import InfeedWait, time_input_wait
 from tfhooks.hooks.reporting import ReportingHook
 from tfhooks.host_call.builder import HostCallBuilder
+from tfhooks.host_call.fetch import FetchTransport
 from tfhooks.writers.delivery import Writers
 
 _A_THIRD = 1 / 3
@@ -56,12 +57,20 @@ class TimeBudgetHook(ReportingHook):
         self._is_the_first = not job.times_hooks  # A second such hook must not move time again.
         self._clock, job.times_hooks = job.shared(Clock), True
         self._recorded = self._reading_before()
-        self._input: InputWait | InfeedWait | None = None
+        self._infeed: InfeedWait | None = None
         if self._evaluating:
             return
-        train_op = self._transport.train_op if job.spec is None else job.spec.train_op
-        self._input = InfeedWait(job) if job.tpu else InputWait(job, train_op)
-        if not self._input.is_measured:
+        transport = self._transport
+        train_op = transport.train_op if job.spec is None else job.spec.train_op
+        self._measures_input = False
+        if job.tpu:
+            self._infeed = InfeedWait(job)
+            self._measures_input = self._infeed.is_measured
+        elif train_op is not None and isinstance(transport, FetchTransport):
+            self._measures_input = True
+            if self._is_the_first:
+                time_input_wait(job, train_op, transport)
+        if not self._measures_input:
             job.once.explain(
                 "time/input is left out, and the wait for input is part of time/compute. To tell "
                 "them apart, give TimeBudgetHook metrics=, a HostCallBuilder."
@@ -75,8 +84,8 @@ class TimeBudgetHook(ReportingHook):
 
     def _start(self, session: tf.Session) -> None:
         self._clock.watch(session)
-        if isinstance(self._input, InfeedWait):
-            self._input.start(session)
+        if self._infeed is not None:
+            self._infeed.start(session)
         self._first_step = self._newest_step = self._step()
         self._job.budget.starts_at(self._first_step)
         self._is_due = False
@@ -87,19 +96,19 @@ class TimeBudgetHook(ReportingHook):
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
         rows = super().before_run(run_context)
-        if self._input is None:
+        if self._evaluating:
             return rows
         # Not as the step ends: its checkpoint and its hooks belong to its window too.
         if self._is_due:
-            if isinstance(self._input, InfeedWait):
-                self._input.settle()
+            if self._infeed is not None:
+                self._infeed.settle()
             self._record()
         if self._looks.due(0, time.monotonic()):
             self._warn_of_a_large_part()
-        wait = self._input.fetches(run_context) if self._is_the_first else None
-        if rows is None or wait is None:
-            return rows or tf.train.SessionRunArgs(wait)
-        return tf.train.SessionRunArgs([rows.fetches, wait])
+        if self._infeed is None or not self._is_the_first:
+            return rows
+        wait = self._infeed.begin_loop()
+        return tf.train.SessionRunArgs(wait if rows is None else [rows.fetches, wait])
 
     def _on_row(self, row: Row) -> None:
         if not self._job.tpu:
@@ -114,9 +123,9 @@ class TimeBudgetHook(ReportingHook):
         self._is_due |= self._cadence.due(step, time.monotonic())
 
     def _on_last_row(self) -> None:
-        if isinstance(self._input, InfeedWait):
-            self._input.finish()
-        if self._input is not None and self._newest_step != self._first_step:
+        if self._infeed is not None:
+            self._infeed.finish()
+        if not self._evaluating and self._newest_step != self._first_step:
             self._record()
         self._watched_until, self._part_before_begin = time.perf_counter(), OTHER
 
@@ -126,7 +135,7 @@ class TimeBudgetHook(ReportingHook):
             self._last = self._newest_step, by_part(self._recorded)
         before, self._recorded, self._is_due = self._last[1], self._job.budget.read(), False
         left_out = {metric.name for metric in self._transport.metrics}
-        if self._input is not None and not self._input.is_measured:
+        if not self._measures_input:
             left_out.add(f"time/{INPUT}")
         secs = {f"time/{p}": max(s - before[p], 0.0) for p, s in by_part(self._recorded).items()}
         values = {name: each for name, each in secs.items() if name not in left_out}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
@@ -27,6 +27,8 @@ class FetchTransport(Transport):
     ) -> None:
         super().__init__(layout, train_op, summaries, packed)
         self._fetches = [layout.combine(packed)] if packed else []
+        self._row = self._fetches[0] if packed else None
+        self._receive_extra: Callable[[float], None] | None = None
         self._unclaimed_summaries = summaries if is_chief() else None
         self._open_op: tf.Operation | None = None
         self._training_runs: TrainingRuns | None = None
@@ -51,6 +53,13 @@ class FetchTransport(Transport):
             self._training_runs = TrainingRuns(self.train_op)
         self._request = tf.train.SessionRunArgs(Tap(self._fetches, self._deliver))
 
+    def carry(self, extra: tf.Tensor, receive: Callable[[float], None]) -> None:
+        """Sends a float64 behind each row, at far less cost than a fetch. Call it in `begin`."""
+        row = [] if self._row is None else [self._row]
+        self._fetches[:1] = [tf.concat([*row, extra[None]], axis=0)]
+        self._receive_extra = receive
+        self._request = tf.train.SessionRunArgs(Tap(self._fetches, self._deliver))
+
     def request(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
         # The row waits for the train op, so fetching it in any other run would train a step.
         runs = self._training_runs
@@ -71,6 +80,9 @@ class FetchTransport(Transport):
     def _deliver(self, fetched: list[Any]) -> None:
         now = time.time()
         values = fetched[0] if self._fetches else NO_VALUES
+        if self._receive_extra is not None:
+            self._receive_extra(values.item(-1))
+            values = values[:-1]
         # With no train op to wait for, the step in the row raced with the update.
         step = self._read_step() if self.train_op is None else int(values.item(0))
         row = Row(step, now, values)
@@ -85,4 +97,4 @@ class FetchTransport(Transport):
         with tf.name_scope("tfhooks"), tf.device("/device:CPU:0"):
             file = SummaryFile(self.summaries.logdir)
             self._flush_op = file.flush()
-            return file, self.summaries.write(file, self.metrics, self._fetches[0], packed)
+            return file, self.summaries.write(file, self.metrics, self._row, packed)
