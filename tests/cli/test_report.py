@@ -64,6 +64,19 @@ def test_one_run_shows_its_values_layers_budget_and_verdict(capsys):
     assert shown[-1].startswith("Checkpoints took 60% of the time: 20 saves of 3.0 s.")
 
 
+def test_an_eta_is_shown_only_while_it_is_the_latest_word(capsys):
+    writer = tfhooks.JsonlWriter("log.jsonl")
+    writer(10, {"loss": 2, "eta_secs": 7})
+    writer.close()
+    assert "eta_secs 7" in rows(report(capsys, "log.jsonl"))
+
+    writer(20, {"loss": 1})
+    writer.close()
+    assert "eta_secs" not in report(capsys, "log.jsonl") + report(capsys, "log.jsonl", "log.jsonl")
+    [run] = json.loads(report(capsys, "--json", "log.jsonl"))
+    assert run["values"]["eta_secs"]["last_step"] == 10
+
+
 def test_runs_are_compared_at_the_same_step_time_and_flops(capsys):
     layers = {"dense": {"parameters": 1300, "flops": 332_800}}
     changes = {

@@ -32,7 +32,7 @@ def _of_one(run: Run) -> list[str]:
     heading = [f"{run.name}: step {run.step:,}", command, where]
     values = [
         [name, _number(each["last"]), _number(each["best"]), each["best_step"] or ""]
-        for name, each in run.values().items()
+        for name, each in _current_values(run).items()
     ]
     layers = [
         [name, f"{cost['parameters']:,}", f"{cost['flops']:,}"]
@@ -48,7 +48,7 @@ def _of_one(run: Run) -> list[str]:
 
 def _side_by_side(runs: Sequence[Run]) -> list[str]:
     names = [run.name for run in runs]
-    settings, values = [run.settings for run in runs], [run.values() for run in runs]
+    settings, values = [run.settings for run in runs], list(map(_current_values, runs))
     differences = [
         [key, *(each.get(key, "") for each in settings)]
         for key in _keys(settings)
@@ -72,6 +72,15 @@ def _side_by_side(runs: Sequence[Run]) -> list[str]:
         _table(["cost that differs", *names], costs),
         _table(["seconds", *names], _budget_rows(runs)),
     ]
+
+
+def _current_values(run: Run) -> dict[str, dict[str, Any]]:
+    """Without an ETA from an earlier step, which would show a finished job as having time left."""
+    return {
+        name: each
+        for name, each in run.values().items()
+        if name not in ("eta_secs", "round_eta_secs") or each["last_step"] == run.step
+    }
 
 
 def _loss_rows(runs: Sequence[Run]) -> list[list[str]]:
