@@ -14,7 +14,8 @@ import nox
 nox.options.reuse_existing_virtualenvs = True
 nox.options.default_venv_backend = "venv"
 
-# uv saves minutes of a first run. Where TensorFlow is not pinned, it may pick one that cannot load.
+# uv saves minutes of a first run. Sessions that leave the choice of an old TensorFlow to the
+# installer use pip, since uv pairs one with a NumPy that it cannot load.
 QUICK = "uv|venv"
 
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "scikit-learn"]

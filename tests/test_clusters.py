@@ -8,6 +8,7 @@ import tfhooks
 from tests.support.clusters import run_cluster
 from tests.support.events import load_events, load_scalars
 from tests.support.python import run_python
+from tests.support.versions import LOST_ESTIMATOR
 
 pytestmark = pytest.mark.any_control_flow
 
@@ -40,7 +41,7 @@ def test_mirrored_replicas_are_combined(tmp_path):
 
 
 @pytest.mark.skipif(
-    tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 16),
+    LOST_ESTIMATOR,
     reason="TensorFlow has removed Estimator's coordinator for several workers",
 )
 def test_mirrored_workers_are_combined_and_only_the_chief_writes(tmp_path):

@@ -13,15 +13,15 @@ import sys
 from pathlib import Path
 
 import pytest
-import tensorflow.compat.v1 as tf
 
 from tests.support.python import run_python
+from tests.support.versions import IS_TF1
 
 pytestmark = pytest.mark.any_control_flow
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-AT_HAND = {"", *([] if tf.__version__.startswith("1.") else ["tensorflow 2"])}
+AT_HAND = {"", *([] if IS_TF1 else ["tensorflow 2"])}
 BLOCK = re.compile(
     r"^(?:<!-- needs: ([^\n]*) -->\n)?```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE
 )

@@ -16,6 +16,7 @@ from tests.instrumentation.test_values import norms
 from tests.support.jobs import counting_estimator, counting_session, needs_input_checkpoints, ones
 from tests.support.python import run_python
 from tests.support.regression import Job, Recorder, log_loss
+from tests.support.versions import IS_TF1
 from tfhooks.cli import main
 
 
@@ -25,7 +26,7 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.any_control_flow
-@pytest.mark.skipif(tf.__version__.startswith("1."), reason="needs TensorFlow 2's strategy")
+@pytest.mark.skipif(IS_TF1, reason="needs TensorFlow 2's strategy")
 def test_replicas_with_a_collective_all_reduce_train_and_report():
     """Its sum waits for every replica, as NCCL's does between GPUs."""
     script = write_script("""

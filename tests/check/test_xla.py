@@ -4,6 +4,7 @@ from tensorflow.compat.v2 import summary
 from tensorflow.compiler.tf2xla.python import xla
 
 from tests.simulator.linear import batches, estimator, model
+from tests.support.versions import IS_TF1
 from tfhooks.check.computation import Computation
 from tfhooks.check.xla import find_problems
 from tfhooks.testing import simulate_tpu
@@ -134,7 +135,7 @@ def test_a_problem_leads_to_the_function_that_made_it(problems_with):
 
 def test_a_mask_is_a_problem_where_xla_has_no_dynamic_shapes(problems_with):
     problems = problems_with(lambda loss: tf.reduce_sum(tf.boolean_mask([loss], [loss > 0])))
-    assert types(problems) == (["Where"] if tf.__version__.startswith("1.") else [])
+    assert types(problems) == (["Where"] if IS_TF1 else [])
 
 
 def test_the_hosts_tables_and_writers_are_out_of_the_cores_reach(problems_with, tmp_path):

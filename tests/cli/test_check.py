@@ -5,6 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from tests.cli.scripts import finish, start, write_script
+from tests.support.versions import IS_TF1
 from tfhooks.cli import main
 
 TRAIN = "on_tpu(cores=2).train(input_fn, steps=5)"
@@ -384,7 +385,7 @@ def test_the_verdict_on_an_op_is_the_tpus(term, code, capsys):
     assert result[0] == code, result[1]
 
 
-@pytest.mark.skipif(tf.__version__.startswith("1."), reason="its TPUEstimator refuses a scalar")
+@pytest.mark.skipif(IS_TF1, reason="its TPUEstimator refuses a scalar")
 def test_broadcast_input_on_a_pod_may_send_a_scalar(capsys):
     script = """
         tpu = tf.estimator.tpu

@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import tensorflow.compat.v1 as tf
 
 import tfhooks
 from tests.cli.scripts import logged, write_script
@@ -13,9 +12,9 @@ from tests.instrumentation.stock_model import tensorflow_lines
 from tests.instrumentation.test_instrument import mean_losses
 from tests.support.events import load_scalars
 from tests.support.regression import BATCH, RATE, numpy_steps
+from tests.support.versions import IS_TF1
 from tfhooks.cli import main
 
-IS_TF1 = tf.__version__.startswith("1.")
 NEVER_TRAINED = "The script never trained an Estimator, so there was nothing to report."
 
 

@@ -5,9 +5,9 @@ import sys
 import pytest
 import tensorflow.compat.v1 as tf
 
+from tests.support.versions import LOST_ESTIMATOR
 from tfhooks.compat import enable_estimator
 
-LOST_ESTIMATOR = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 16)
 modern_only = pytest.mark.skipif(not LOST_ESTIMATOR, reason="this TensorFlow has its own Estimator")
 
 

@@ -6,10 +6,11 @@ import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 
 from tests.profiling import models
+from tests.support.versions import IS_TF1
 from tfhooks import count_estimator_flops, count_flops
 from tfhooks.testing import simulate_tpu
 
-needs_tf2 = pytest.mark.skipif(tf.__version__.startswith("1."), reason="needs eager execution")
+needs_tf2 = pytest.mark.skipif(IS_TF1, reason="needs eager execution")
 BATCH = 16
 # Three products for the second layer. The first needs no gradient for its input.
 MATMUL = BATCH * (2 * 2 * 10 * 20 + 3 * 2 * 20 * 5)

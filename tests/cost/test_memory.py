@@ -7,13 +7,13 @@ import tensorflow.compat.v1 as tf
 
 import tfhooks
 from tests.cli.scripts import write_script
+from tests.support.versions import IS_TF1
 from tfhooks.cli import main
 from tfhooks.core.hardware import GIB, device_named
 
 WIDTH, LAYERS = 1024, 8
 WEIGHT, ROW = 4 * WIDTH * WIDTH, 4 * WIDTH
 ONE_CORE = "tpu:gb=1,tflops=100"
-IS_TF1 = tf.__version__.startswith("1.")
 
 
 def mlp(batch, layer=lambda x, weights: tf.tanh(2 * (x @ weights)), dtype=tf.float32, tied=False):

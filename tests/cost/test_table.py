@@ -4,6 +4,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import tfhooks
+from tests.support.versions import IS_TF1
 from tfhooks.cost import rules
 
 
@@ -68,7 +69,7 @@ def test_a_users_rule_prices_an_op_that_has_none(monkeypatch):
         tfhooks.count_flops(graph, batch_size=2)
 
 
-@pytest.mark.skipif(tf.__version__.startswith("1."), reason="needs TensorFlow 2's Keras")
+@pytest.mark.skipif(IS_TF1, reason="needs TensorFlow 2's Keras")
 def test_masked_and_convolutional_rnns_count_each_time_step_once():
     def products(layers, *shape):
         model = tf.keras.Sequential([tf.keras.Input(shape), *layers])

@@ -14,6 +14,7 @@ import tfhooks
 from tests.support.cloud_tpu import cloud_tpu_api, has_a_client
 from tests.support.jobs import counting_estimator, counting_op, counting_session, ones, wait_until
 from tests.support.regression import Job, numpy_steps
+from tests.support.versions import IS_TF1
 
 pytestmark = pytest.mark.any_control_flow
 
@@ -57,7 +58,7 @@ HOOKS = {
 
 def can_run(name):
     if name == "XProfHook":
-        return not tf.__version__.startswith("1.")
+        return not IS_TF1
     return name != "TpuHealthHook" or has_a_client()
 
 

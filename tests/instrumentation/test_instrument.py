@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 import tfhooks
 from tests.instrumentation.stock_model import batches, make_estimator, series, stock_model, train
 from tests.support.regression import BATCH, PATHS, RATE, Recorder, X, Y, numpy_steps, windows
+from tests.support.versions import IS_TF1
 
 
 def mean_losses(steps, record_steps):
@@ -72,7 +73,7 @@ def test_mirrored_replicas_report_the_estimators_loss_and_the_whole_batch(tmp_pa
     assert list(series(records, "stats/bias")) == [1, 2, 3, 4]
 
 
-@pytest.mark.skipif(tf.__version__.startswith("1."), reason="its strategies use no AutoGraph")
+@pytest.mark.skipif(IS_TF1, reason="its strategies use no AutoGraph")
 def test_a_model_fn_under_a_strategy_keeps_autograph(tmp_path):
     def model_fn(features, labels, mode):
         loss = tf.constant(2.0)

@@ -4,6 +4,7 @@ import tensorflow.compat.v1 as tf
 
 from tests.simulator import linear
 from tests.simulator.linear import BATCH, X, Y, assert_trained, batches, estimator, model
+from tests.support.versions import IS_TF1
 from tfhooks.testing import simulate_tpu
 
 
@@ -165,7 +166,7 @@ def test_a_trained_model_can_be_exported(tmp_path):
 
 
 def test_tf_contrib_runs_too(tmp_path):
-    if not tf.__version__.startswith("1."):
+    if not IS_TF1:
         pytest.skip("TensorFlow 2 has no tf.contrib")
     from tensorflow.contrib import cluster_resolver, tpu
 

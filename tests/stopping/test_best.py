@@ -11,6 +11,7 @@ import tensorflow.compat.v1 as tf
 import tfhooks
 from tests.stopping.curves import batches, on_curve
 from tests.support.regression import Job, numpy_steps, start_at
+from tests.support.versions import IS_TF1
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "best_checkpoint_1.json"
 
@@ -83,7 +84,7 @@ class Killed(BaseException):
 
 @pytest.mark.parametrize("scheme", ["", "ram://"])
 def test_a_kill_at_any_moment_leaves_a_whole_best(saved, tmp_path, monkeypatch, scheme):
-    if scheme and tf.__version__.startswith("1."):
+    if scheme and IS_TF1:
         pytest.skip("TensorFlow 1 has no ram://")
 
     def mortal(action, lives):

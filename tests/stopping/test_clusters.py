@@ -6,12 +6,12 @@ import tensorflow.compat.v1 as tf
 
 from tests.stopping import cluster_job
 from tests.support.clusters import run_cluster
+from tests.support.versions import LOST_ESTIMATOR
 
 pytestmark = pytest.mark.any_control_flow
 
-RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
 needs_coordinator = pytest.mark.skipif(
-    RELEASE >= (2, 16), reason="Estimator has lost the code for a strategy across machines"
+    LOST_ESTIMATOR, reason="Estimator has lost the code for a strategy across machines"
 )
 
 

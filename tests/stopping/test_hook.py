@@ -11,6 +11,7 @@ from tests.stopping.curves import AtStep, append, batches, encoded, kill, on_cur
 from tests.support.jobs import counting_op
 from tests.support.python import run_python
 from tests.support.regression import PATHS, Job
+from tests.support.versions import IS_TF1
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "early_stopping_1.json"
 
@@ -240,7 +241,7 @@ def test_a_state_file_that_cannot_be_written_gives_one_warning(tmp_path, log, mo
     assert sum("Cannot write" in line for line in log) == 1
 
 
-@pytest.mark.skipif(tf.__version__.startswith("1."), reason="TensorFlow 1 has no ram://")
+@pytest.mark.skipif(IS_TF1, reason="TensorFlow 1 has no ram://")
 def test_an_object_store_holds_the_stop(tmp_path):
     watch = on_windows(f"ram://{tmp_path.name}")
     assert [steps_in_bare_session(watch)[0] for _ in range(2)] == [8, 0]
