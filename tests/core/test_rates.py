@@ -42,6 +42,15 @@ def test_the_usual_time_between_runs_is_part_of_a_step_and_the_rest_is_overhead(
     assert (span.secs_per_step, span.overhead_secs) == (3, 59 + 29)
 
 
+def test_a_machine_that_speeds_up_within_a_long_window_has_no_overhead():
+    stopwatch, now = Stopwatch(0, 0.0), 0.0
+    for step, gap in enumerate([3] * 700 + [1] * 300, start=1):
+        now += gap + 2
+        stopwatch.gap_secs += gap
+        stopwatch.tick(step, now)
+    assert stopwatch.read().secs_per_step == pytest.approx(now / 1000, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("saves", "expected"),
     [(range(20, 200, 20), 11 * 5), (range(50, 200, 50), 5 * 5), ([10], 5), ([], 0)],

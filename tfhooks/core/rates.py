@@ -72,7 +72,7 @@ class Stopwatch:
         self._secs = self._timed_secs = 0.0
         self._work = self._timed_work = _NO_WORK
         self._gaps: collections.deque[float] = collections.deque(maxlen=_RECENT_GAPS)
-        self.gap_secs = self._unread_gaps = self._unread_gap_secs = self._extra_secs = 0.0
+        self.gap_secs = self._new_gaps = self._new_gap_secs = self._extra_secs = 0.0
         self._recurring_secs, self._recurrences, self._recurred_at = 0.0, 0, step
 
     def pause(self, after_step: int, secs: float) -> None:
@@ -110,16 +110,22 @@ class Stopwatch:
             if done is not _NO_WORK:
                 self._timed_work = self._timed_work.plus(done)
             self._gaps.append(gap)
-            self._unread_gaps += 1
-            self._unread_gap_secs += gap
+            self._new_gaps += 1
+            self._new_gap_secs += gap
+            if self._new_gaps == _RECENT_GAPS:
+                self._split_gaps()
 
     def read(self) -> Span:
-        if self._unread_gaps:
-            usual = self._unread_gaps * statistics.median_low(self._gaps)
-            self._timed_secs += min(usual, self._unread_gap_secs)
-            self._extra_secs += max(self._unread_gap_secs - usual, 0.0)
-            self._unread_gaps = self._unread_gap_secs = 0.0
+        if self._new_gaps:
+            self._split_gaps()
         return Span(self._steps, self._secs, self._timed_steps, self._timed_secs, *self._timed_work)
+
+    def _split_gaps(self) -> None:
+        """Goes by the median of the gaps around them, since a machine's speed drifts."""
+        usual = self._new_gaps * statistics.median_low(self._gaps)
+        self._timed_secs += min(usual, self._new_gap_secs)
+        self._extra_secs += max(self._new_gap_secs - usual, 0.0)
+        self._new_gaps = self._new_gap_secs = 0.0
 
     def overhead_until(self, last_step: int) -> float:
         """The overhead that is still to come, if it goes on as it has."""
