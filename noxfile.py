@@ -14,8 +14,7 @@ import nox
 nox.options.reuse_existing_virtualenvs = True
 nox.options.default_venv_backend = "venv"
 
-# uv saves minutes of a first run. Sessions that leave the choice of an old TensorFlow to the
-# installer use pip, since uv pairs one with a NumPy that it cannot load.
+# uv saves minutes of a first run. It does not support Python 3.7, which other sessions may get.
 QUICK = "uv|venv"
 
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "scikit-learn"]

@@ -24,6 +24,7 @@ def tensorflow_requirements() -> List[str]:
 
     return [
         f"tensorflow>=1.15,<2.16; {classic}",
+        f"numpy<2; {classic}",  # Or uv pairs NumPy 2 with TensorFlow 2.14, which cannot load it.
         'protobuf<3.21; python_version < "3.8"',  # TensorFlow 1.15 needs this, and does not say.
         f"tensorflow>=2.16; {modern}",
         f"tensorflow-estimator==2.15.*; {modern}",
