@@ -54,6 +54,15 @@ def test_every_input_mode_feeds_the_cores(tmp_path, mode, rows_of):
     assert_trained(trained, 5, rows_of=rows_of)
 
 
+def test_a_model_that_ignores_its_input_still_empties_the_infeed(tmp_path):
+    def with_made_up_data(features, labels, mode, params):
+        return model()(tf.ones(features.shape), tf.ones(labels.shape), mode, params)
+
+    with simulate_tpu(2):
+        trained = estimator(tmp_path, with_made_up_data).train(batches, steps=40)
+        assert trained.evaluate(batches, steps=40)["global_step"] == 40
+
+
 def test_loops_can_be_timed_in_seconds(tmp_path):
     with simulate_tpu(2):
         assert_trained(estimator(tmp_path, loop="1s").train(batches, steps=20), 20)

@@ -5,6 +5,7 @@ The host's nodes and core 0's keep their names, so fetches, errors and traces ne
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from typing import Mapping
@@ -65,6 +66,7 @@ class _Lowering:
             for name, node in self._nodes.items()
             if node.op == "VarHandleOp" and name in used and name not in self._replicated
         }
+        self._infeeds = _infeeds_by_next_iteration(self._replicated)
         feeds = [node for node in source.node if node.op == "OutfeedDequeueTuple"]
         self._tpu_device = self._cpu_of(feeds[0].device if feeds else "")
         self._tpu_host = Body(self._result.node, device=self._tpu_device)
@@ -104,7 +106,7 @@ class _Lowering:
         return reference
 
     def _add_to_core(self, original: tf.NodeDef, core: int) -> None:
-        inputs = original.input
+        inputs = [*original.input, *after(self._infeeds.get(original.name, []))]
         if original.op == "ControlTrigger":  # Its edge from the host would enter a v1 loop.
             inputs = [each for each in inputs if producer(each) in self._replicated]
         node = _edited(
@@ -222,6 +224,24 @@ def _replicas_in(graph: tf.GraphDef, cores_a_host: int) -> dict[tuple[int, int],
             "Build each tf.tpu.rewrite, shard or replicate in a graph of its own."
         )
     return graphs.replicas_by_place(computations[0], cores_a_host) if computations else {}
+
+
+def _infeeds_by_next_iteration(nodes: Mapping[str, tf.NodeDef]) -> dict[str, list[str]]:
+    """What a v1 loop must wait for: it would skip a dequeue whose batch the model ignores.
+
+    The host would then block on a full infeed. A dequeue's one input is a variable of its loop.
+    """
+
+    def inputs_of(names: list[str], op: str) -> list[str]:
+        producers = [producer(each) for name in names for each in nodes[name].input]
+        return [name for name in producers if name in nodes and nodes[name].op == op]
+
+    infeeds: dict[str, list[str]] = {}
+    for dequeue in [name for name, node in nodes.items() if node.op == "InfeedDequeueTuple"]:
+        path = ["Identity", "Switch", "Merge", "NextIteration"]
+        for name in functools.reduce(inputs_of, path, [dequeue]):
+            infeeds.setdefault(name, []).append(dequeue)
+    return infeeds
 
 
 def _edited(original: tf.NodeDef, name: str, inputs: list[str]) -> tf.NodeDef:
