@@ -118,7 +118,7 @@ def _compared(numbers: list[Any], form: str | None = None) -> list[str]:
     for position, number in enumerate(numbers):
         cell = _number(number) if form is None or number is None else form.format(number)
         if position and first and number is not None and np.isfinite([first, number]).all():
-            cell += f" ({(number - first) / abs(first):+.0%})"
+            cell += f" ({(number - first) / abs(first):+.0%})".replace("-0%", "+0%")
         cells.append(cell)
     return cells
 
