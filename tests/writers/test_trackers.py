@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
@@ -68,22 +69,28 @@ def test_mlflow_takes_any_name(mlflow):
 
 
 OFFLINE_JOB = """
-import json, tfhooks, wandb
+import tfhooks, wandb
 from tests.writers.test_trackers import train
 tfhooks.compat.enable_estimator()
 train("model", tfhooks.WandbWriter(project="tests"), 2)
-path = wandb.run.settings.sync_file
 wandb.finish()
-
-from wandb.proto.wandb_internal_pb2 import Record
-from wandb.sdk.internal.datastore import DataStore
-store = DataStore()
-store.open_for_scan(path)
-for data in iter(store.scan_data, None):
-    items = Record.FromString(data).history.item
-    if items:
-        print(json.dumps({i.key or i.nested_key[0]: json.loads(i.value_json) for i in items}))
 """
+
+
+def wandb_history(path):
+    """The file is a LevelDB log: 32 KiB blocks of fragments, after a header of 7 bytes."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, record = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        size, kind = struct.unpack_from("<4xHB", data, at)
+        record += data[at + 7 : at + 7 + size]
+        at += 7 + size
+        at += -at % 2**15 if -at % 2**15 < 7 else 0
+        if kind in (1, 4):  # A whole record, or the last fragment of one.
+            items, record = Record.FromString(record).history.item, b""
+            if items:
+                yield {i.key or i.nested_key[0]: json.loads(i.value_json) for i in items}
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("wandb"), reason="needs the extra wandb")
@@ -91,10 +98,10 @@ def test_a_resumed_job_goes_on_in_the_wandb_run_of_a_format_1_file(tmp_path):
     train(tmp_path / "model", lambda *_: None, 2)
     shutil.copy(SAMPLE, tmp_path / "model/tfhooks/wandb.json")
     folders = {f"WANDB_{kind}_DIR": str(tmp_path) for kind in ("CACHE", "CONFIG", "DATA")}
-    output = run_python("-c", OFFLINE_JOB, cwd=tmp_path, env=folders).stdout
+    run_python("-c", OFFLINE_JOB, cwd=tmp_path, env=folders)
 
-    [row] = map(json.loads, output.splitlines())
+    run_id = json.loads(SAMPLE.read_text())["run_id"]
+    [path] = tmp_path.glob(f"wandb/offline-run-*-{run_id}/*.wandb")
+    [row] = wandb_history(path)
     assert row["global_step"] == 4
     assert row["loss"] == pytest.approx(mean_losses(4, [2, 4]).expected[4], rel=1e-4)
-    run_id = json.loads(SAMPLE.read_text())["run_id"]
-    assert len(list(tmp_path.glob(f"wandb/offline-run-*-{run_id}"))) == 1
