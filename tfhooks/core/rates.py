@@ -121,7 +121,7 @@ class Stopwatch:
         return Span(self._steps, self._secs, self._timed_steps, self._timed_secs, *self._timed_work)
 
     def _split_gaps(self) -> None:
-        """Goes by the median of the gaps around them, since a machine's speed drifts."""
+        """Splits the new gaps into step time and overhead, by a recent median: speeds drift."""
         usual = self._new_gaps * statistics.median_low(self._gaps)
         self._timed_secs += min(usual, self._new_gap_secs)
         self._extra_secs += max(self._new_gap_secs - usual, 0.0)
