@@ -32,23 +32,23 @@ def test_no_reading_goes_back_whatever_the_step_and_the_clock_do(ticks):
         assert min(stopwatch.read().since(before)) >= 0
 
 
-def test_the_usual_time_between_runs_is_part_of_a_step_and_the_rest_is_overhead():
+def runs_of_two_seconds_after(gaps):
     stopwatch, now = Stopwatch(0, 0.0), 0.0
-    for step, gap in enumerate([60, 1, 1, 1, 30], start=1):
+    for step, gap in enumerate(gaps, start=1):
         now += gap + 2
         stopwatch.gap_secs += gap
         stopwatch.tick(step, now)
-    span = stopwatch.read()
+    return stopwatch.read()
+
+
+def test_the_usual_time_between_runs_is_part_of_a_step_and_the_rest_is_overhead():
+    span = runs_of_two_seconds_after([60, 1, 1, 1, 30])
     assert (span.secs_per_step, span.overhead_secs) == (3, 59 + 29)
 
 
 def test_a_machine_that_speeds_up_within_a_long_window_has_no_overhead():
-    stopwatch, now = Stopwatch(0, 0.0), 0.0
-    for step, gap in enumerate([3] * 700 + [1] * 300, start=1):
-        now += gap + 2
-        stopwatch.gap_secs += gap
-        stopwatch.tick(step, now)
-    assert stopwatch.read().secs_per_step == pytest.approx(now / 1000, rel=0.01)
+    span = runs_of_two_seconds_after([3] * 700 + [1] * 300)
+    assert span.secs_per_step == pytest.approx((5 * 700 + 3 * 300) / 1000, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_a_resumed_job_goes_on_in_the_wandb_run_of_a_format_1_file(tmp_path):
     run_python("-c", OFFLINE_JOB, cwd=tmp_path, env=folders)
 
     run_id = json.loads(SAMPLE.read_text())["run_id"]
-    [path] = tmp_path.glob(f"wandb/offline-run-*-{run_id}/*.wandb")
-    [row] = wandb_history(path)
+    [folder] = tmp_path.glob(f"wandb/offline-run-*-{run_id}")
+    [row] = wandb_history(folder / f"run-{run_id}.wandb")
     assert row["global_step"] == 4
     assert row["loss"] == pytest.approx(mean_losses(4, [2, 4]).expected[4], rel=1e-4)

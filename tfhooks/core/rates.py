@@ -72,7 +72,8 @@ class Stopwatch:
         self._secs = self._timed_secs = 0.0
         self._work = self._timed_work = _NO_WORK
         self._gaps: collections.deque[float] = collections.deque(maxlen=_RECENT_GAPS)
-        self.gap_secs = self._new_gaps = self._new_gap_secs = self._extra_secs = 0.0
+        self._new_gaps = 0  # How many of the last of those are not split yet.
+        self.gap_secs = self._extra_secs = 0.0
         self._recurring_secs, self._recurrences, self._recurred_at = 0.0, 0, step
 
     def pause(self, after_step: int, secs: float) -> None:
@@ -111,7 +112,6 @@ class Stopwatch:
                 self._timed_work = self._timed_work.plus(done)
             self._gaps.append(gap)
             self._new_gaps += 1
-            self._new_gap_secs += gap
             if self._new_gaps == _RECENT_GAPS:
                 self._split_gaps()
 
@@ -123,9 +123,10 @@ class Stopwatch:
     def _split_gaps(self) -> None:
         """Splits the new gaps into step time and overhead, by a recent median: speeds drift."""
         usual = self._new_gaps * statistics.median_low(self._gaps)
-        self._timed_secs += min(usual, self._new_gap_secs)
-        self._extra_secs += max(self._new_gap_secs - usual, 0.0)
-        self._new_gaps = self._new_gap_secs = 0.0
+        secs = sum(list(self._gaps)[-self._new_gaps :])
+        self._timed_secs += min(usual, secs)
+        self._extra_secs += max(secs - usual, 0.0)
+        self._new_gaps = 0
 
     def overhead_until(self, last_step: int) -> float:
         """The overhead that is still to come, if it goes on as it has."""

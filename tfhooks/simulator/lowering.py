@@ -5,7 +5,6 @@ The host's nodes and core 0's keep their names, so fetches, errors and traces ne
 
 from __future__ import annotations
 
-import functools
 import itertools
 import re
 from typing import Mapping
@@ -231,15 +230,13 @@ def _infeeds_by_next_iteration(nodes: Mapping[str, tf.NodeDef]) -> dict[str, lis
 
     The host would then block on a full infeed. A dequeue's one input is a variable of its loop.
     """
-
-    def inputs_of(names: list[str], op: str) -> list[str]:
-        producers = [producer(each) for name in names for each in nodes[name].input]
-        return [name for name in producers if name in nodes and nodes[name].op == op]
-
     infeeds: dict[str, list[str]] = {}
     for dequeue in [name for name, node in nodes.items() if node.op == "InfeedDequeueTuple"]:
-        path = ["Identity", "Switch", "Merge", "NextIteration"]
-        for name in functools.reduce(inputs_of, path, [dequeue]):
+        names = [dequeue]
+        for op in ("Identity", "Switch", "Merge", "NextIteration"):
+            inputs = [producer(each) for name in names for each in nodes[name].input]
+            names = [name for name in inputs if name in nodes and nodes[name].op == op]
+        for name in names:
             infeeds.setdefault(name, []).append(dequeue)
     return infeeds
 
