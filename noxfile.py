@@ -14,7 +14,7 @@ import nox
 nox.options.reuse_existing_virtualenvs = True
 nox.options.default_venv_backend = "venv"
 
-# uv saves minutes of a first run. It does not support Python 3.7, which other sessions may get.
+# uv saves minutes of a first run. Where it is missing, nox uses venv and pip.
 QUICK = "uv|venv"
 
 TEST_TOOLS = ["hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "scikit-learn"]
