@@ -13,6 +13,7 @@ MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "
 LAYERS = [
     {"core"},
     {"compat"},
+    {"graph"},
     {"files", "cloud_tpu"},
     {"writers", "cost", "checkpoints"},
     {"host_call", "report"},

@@ -7,9 +7,9 @@ from typing import Any, Iterable, Iterator, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat import graphs, xla
-from tfhooks.core.reach import reach
-from tfhooks.simulator.nodes import callees, producer
+from tfhooks.compat import graphs
+from tfhooks.graph.ancestors import reach
+from tfhooks.graph.nodes import callees, dtypes_of, producer
 
 
 class Output(NamedTuple):
@@ -47,7 +47,7 @@ class Scope:
     def operation(self, node: tf.NodeDef) -> tf.Operation | None:
         graph = self._graph
         if self.function:
-            graph = xla.function_graph(graph, self.function.signature.name)
+            graph = graphs.function_graph(graph, self.function.signature.name)
         try:
             return graph.get_operation_by_name(node.name) if graph else None
         except KeyError:
@@ -56,8 +56,8 @@ class Scope:
     def outputs(self, node: tf.NodeDef) -> Iterator[Output]:
         shapes = map(tf.TensorShape, graphs.recorded_shapes(node))
         position = 0
-        for argument in xla.op_def(self._graph, node.op).output_arg:
-            for index, dtype in enumerate(graphs.dtypes_of(lambda name: node.attr[name], argument)):
+        for argument in graphs.op_signature(node.op, self._graph).output_arg:
+            for index, dtype in enumerate(dtypes_of(lambda name: node.attr[name], argument)):
                 if self.function:
                     reference = f"{node.name}:{argument.name}:{index}"
                 else:
@@ -91,7 +91,9 @@ class Computation:
     def _scope_of(self, function: Any, caller: tuple[Scope, tf.NodeDef]) -> Scope:
         # In a function, an op with a side effect counts even if nothing waits for it.
         stateful = [
-            node.name for node in function.node_def if xla.op_def(self.graph, node.op).is_stateful
+            node.name
+            for node in function.node_def
+            if graphs.op_signature(node.op, self.graph).is_stateful
         ]
         roots = [*function.ret.values(), *function.control_ret.values(), *stateful]
         return Scope(self.graph, function.node_def, roots, function, caller)

@@ -14,11 +14,11 @@ from typing import Iterator, NamedTuple, Tuple
 import tensorflow.compat.v1 as tf
 
 from tfhooks.check.computation import Computation, Scope
-from tfhooks.core.reach import reach
-from tfhooks.simulator.nodes import callees
+from tfhooks.graph.ancestors import reach
+from tfhooks.graph.nodes import callees
+from tfhooks.graph.updates import applies_gradient, is_update
 
 _SAME_ON_EACH_CORE = re.compile(r"CrossReplicaSum|ShapeN?|Size|Rank|(Zeros|Ones)Like")
-_WRITES = re.compile(r"Assign\w*VariableOp|Resource(Apply|SparseApply|Scatter|StridedSlice)\w+")
 _CALLS = re.compile(r"(Stateless)?(If|Case|While)|(Stateful)?PartitionedCall")
 
 # A tensor: the calls that lead to its function, and its reference there.
@@ -44,7 +44,7 @@ def unshared_updates(computation: Computation, is_broadcast: bool) -> Iterator[U
         variable = flow.origin_of(handle)
         if variable in own_inputs:
             continue
-        if variable[1] in trainable or "Apply" in node.op:
+        if variable[1] in trainable or applies_gradient(node.op):
             updates.append((scope, node, variable[1], values))
         else:  # Such as an accumulator, which passes a gradient on.
             flow.connect(values, [variable])
@@ -94,7 +94,7 @@ class _Flow:
                 self._hand_on(inputs, outputs)
             elif node.op == "Switch":
                 self._hand_on([inputs[0], inputs[0]], outputs)
-            elif _WRITES.fullmatch(node.op):
+            elif is_update(node.op):
                 self.writes.append((scope, node, inputs[0], inputs[1:]))
             elif node.op in self._functions or _CALLS.fullmatch(node.op):
                 self._add_call(node, f"{site}/{node.name}", inputs, outputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple
 
-from tfhooks.core.places import Place
+from tfhooks.graph.places import Place
 
 
 class Finding(NamedTuple):

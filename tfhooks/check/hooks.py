@@ -18,9 +18,9 @@ from tfhooks.compat.graphs import is_outermost
 from tfhooks.compat.job import Job
 from tfhooks.compat.session import logging_settings
 from tfhooks.core.patching import patched
-from tfhooks.core.places import Place, place_in, place_of
+from tfhooks.graph.places import Place, place_in, place_of
+from tfhooks.graph.tensors import is_scalar, named, plain_name
 from tfhooks.host_call.builder import HostCallBuilder, transport_of
-from tfhooks.host_call.tensors import is_scalar, named, plain_name
 
 RUN_FIXES_IT = "Or start the script with `tfhooks run`, which does that for you."
 

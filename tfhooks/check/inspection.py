@@ -13,8 +13,8 @@ from tfhooks.check.hooks import RUN_FIXES_IT, HookInspection
 from tfhooks.compat.estimator import is_tpu_spec, with_arguments_of
 from tfhooks.compat.graphs import is_outermost
 from tfhooks.compat.job import EVAL, PREDICT, TRAIN, Job
-from tfhooks.core.places import place_in, place_of
-from tfhooks.host_call.tensors import plain_name
+from tfhooks.graph.places import place_in, place_of
+from tfhooks.graph.tensors import plain_name
 
 SUMMARY_FIX = "Add the value to a tfhooks.HostCallBuilder, and pass that as the host_call."
 _HOOKS_FIELDS = {TRAIN: "training_hooks", EVAL: "evaluation_hooks", PREDICT: "prediction_hooks"}

@@ -16,7 +16,7 @@ from tfhooks.check.xla import Problem, find_problems
 from tfhooks.compat.estimator import build_graph, kept_off_the_tpu, model_fn_wrapped
 from tfhooks.compat.job import TRAIN
 from tfhooks.core.hardware import Device
-from tfhooks.core.places import Place, place_in, place_of
+from tfhooks.graph.places import Place, place_in, place_of
 
 # What XLA's refusal means, by "<op type>: <reason>". Where one line has several, the first counts.
 _MEANINGS = [

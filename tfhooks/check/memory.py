@@ -7,18 +7,15 @@ from typing import Iterator
 import tensorflow.compat.v1 as tf
 
 from tfhooks.check.findings import Call, Finding
-from tfhooks.compat.job import Job
+from tfhooks.compat.estimator import train_batch_size
 from tfhooks.core.hardware import Device, device_named
-from tfhooks.cost.inputs import global_batch_size
 from tfhooks.cost.memory import StepMemory
 from tfhooks.cost.memory_report import in_gib
 
 
 def memory_of(call: Call, graph: tf.Graph, batch_size: int | None = None) -> StepMemory:
     """`batch_size` is for inputs of unknown size, where the input pipeline does not show it."""
-    told = Job(call.estimator).global_batch
-    size = told or global_batch_size(graph.as_graph_def()) or batch_size
-    return StepMemory(graph, size, is_the_graphs=told is not None)
+    return StepMemory(graph, batch_size, told=train_batch_size(call.estimator))
 
 
 def too_large(call: Call, graph: tf.Graph, device: Device | None) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.check.computation import Computation, Scope
 from tfhooks.compat import graphs, xla
-from tfhooks.simulator.nodes import Body, after, producer, type_list
+from tfhooks.graph.nodes import Body, after, producer, type_list
 
 # Names repeat between functions, so each carries its scope's number, for errors to be traced.
 _NODE_IN_ERROR = re.compile(r"(?:\{\{node [^}]*|for ')scope_(\d+)/([^}']+)")

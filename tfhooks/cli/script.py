@@ -20,7 +20,7 @@ from typing import Iterator
 import tfhooks
 from tfhooks.cli.errors import CommandError
 from tfhooks.core.patching import patched
-from tfhooks.core.places import place_in
+from tfhooks.graph.places import place_in
 
 
 class Script:

@@ -158,6 +158,11 @@ def uses_tpu(estimator: Any) -> bool:
     return is_tpu_estimator(estimator) and bool(estimator._ctx._use_tpu)
 
 
+def train_batch_size(estimator: Any) -> int | None:
+    """The global batch size that a TPUEstimator was given. Other Estimators have none."""
+    return estimator._ctx._train_batch_size if is_tpu_estimator(estimator) else None
+
+
 def kept_off_the_tpu(estimator: Any) -> ContextManager[Any]:
     return patched((estimator._ctx, "_use_tpu", False))
 

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import inspect
-import threading
-from typing import Any, Callable, ContextManager
+from typing import Any
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf.tpu.topology_pb2 import TopologyProto
 from tensorflow.python.autograph.core import config as autograph
 from tensorflow.python.distribute import multi_worker_util
-from tensorflow.python.framework import op_def_registry, ops, smart_cond
+from tensorflow.python.framework import ops, smart_cond
 from tensorflow.python.ops import gradients_util
 from tensorflow.python.tpu import tpu_function
-
-from tfhooks.core.patching import Listeners, patched
 
 # Under a distribution strategy, AutoGraph rewrites all that a model_fn calls, which takes seconds
 # for our code. The wrapper is rewritten, since the user's model_fn would not be otherwise.
@@ -24,8 +21,12 @@ autograph.CONVERSION_RULES = (
     autograph.Convert("tfhooks.instrumentation.wrapper"),
     autograph.DoNotConvert("tfhooks.instrumentation"),
     autograph.DoNotConvert("tfhooks.host_call"),
+    autograph.DoNotConvert("tfhooks.graph"),
     *autograph.CONVERSION_RULES,
 )
+
+# The module and the name of the function that every version of `tf.gradients` calls.
+GRADIENTS_FUNCTION = (gradients_util, "_GradientsHelper")
 
 
 def inside_function() -> bool:
@@ -77,14 +78,37 @@ def _empty_graph() -> tf.Graph:
     return tf.Graph()
 
 
-def op_signature(op_type: str) -> Any:
-    """The `OpDef` of an op, or None if the library that defines it is not loaded."""
-    if hasattr(op_def_registry, "get"):
-        return op_def_registry.get(op_type)
+def op_signature(op_type: str, graph: tf.Graph | None = None) -> Any:
+    """The `OpDef` of an op, or of a function in `graph`. None if no loaded library defines it."""
+    graph = graph or _empty_graph()
     try:
-        return _empty_graph()._get_op_def(op_type)  # TensorFlow 1.
-    except tf.errors.NotFoundError:
+        return (getattr(graph, "op_def_for_type", None) or graph._get_op_def)(op_type)
+    except (RuntimeError, tf.errors.NotFoundError):  # Which one depends on the version.
         return None
+
+
+def function_graph(graph: tf.Graph, name: str) -> tf.Graph | None:
+    """The graph in which a function was traced, if TensorFlow has kept it."""
+    return getattr(graph._functions.get(name), "graph", None)
+
+
+def operation_named(graph: Any, name: str, op_type: str) -> tf.Operation | None:
+    """The op in the graph or in one of its functions, if TensorFlow has kept it."""
+    functions = getattr(graph, "_functions", {})
+    for each in filter(None, [graph, *(function_graph(graph, name) for name in functions)]):
+        with contextlib.suppress(AttributeError, KeyError):
+            if each.get_operation_by_name(name).type == op_type:
+                return each.get_operation_by_name(name)
+    return None
+
+
+def graph_for_runtime(graph_def: tf.GraphDef) -> tf.Graph:
+    """A graph that only the runtime will read, which spares Python an object for each op."""
+    graph = tf.Graph()
+    graph._add_new_tf_operations = lambda *_, **__: []
+    with graph.as_default():
+        tf.import_graph_def(graph_def, name="")
+    return graph
 
 
 def fold(tensor: tf.Tensor) -> Any:
@@ -135,14 +159,6 @@ def remove_marks(node: tf.NodeDef) -> None:
         del node.attr[name]
 
 
-def dtypes_of(attr: Callable[[str], tf.AttrValue], argument: Any) -> list[int]:
-    """The dtypes of the tensors that make up one output in a signature, given a node's `attr`."""
-    if argument.type_list_attr:
-        return list(attr(argument.type_list_attr).list.type)
-    dtype = attr(argument.type_attr).type if argument.type_attr else argument.type
-    return [dtype] * (attr(argument.number_attr).i if argument.number_attr else 1)
-
-
 def outside(tensor: tf.Tensor) -> tf.Tensor:
     """For a function's stand-in for a tensor from around it, that tensor. Otherwise `tensor`."""
     while tensor.op.type == "Placeholder" and tensor.graph.building_function:
@@ -152,73 +168,3 @@ def outside(tensor: tf.Tensor) -> tf.Tensor:
             break
         tensor = outer
     return tensor
-
-
-class Updates:
-    """The optimizers and the gradients that this thread's code makes while it is `noting`.
-
-    Attributes:
-        optimizers: Those of TensorFlow 1 that were applied, or that have their own way to be.
-        gradients: For each outermost call for gradients: of what, by what, and the results.
-    """
-
-    def __init__(self) -> None:
-        self.optimizers: list[Any] = []
-        self.gradients: list[tuple[list[Any], list[Any], list[Any]]] = []
-        self.thread, self.depth = threading.get_ident(), 0
-
-    def noting(self) -> ContextManager[None]:
-        return _update_watchers.including(self)
-
-
-def _watchers() -> list[Updates]:
-    return [each for each in _update_watchers.all if each.thread == threading.get_ident()]
-
-
-def _noting_optimizer(real: Callable[..., Any], is_used: Callable[[Any], bool]) -> Any:
-    @functools.wraps(real)
-    def method(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        for watcher in _watchers():
-            if is_used(optimizer) and optimizer not in watcher.optimizers:
-                watcher.optimizers.append(optimizer)
-        return real(optimizer, *args, **kwargs)
-
-    return method
-
-
-def _noting_gradients(real: Callable[..., Any], first: int) -> Callable[..., Any]:
-    """`first` is the position of the argument that says what to differentiate."""
-
-    @functools.wraps(real)
-    def function(*args: Any, **kwargs: Any) -> Any:
-        own = _watchers()
-        for watcher in own:
-            watcher.depth += 1  # The gradients of loops and functions call it again.
-        try:
-            results = real(*args, **kwargs)
-        finally:
-            for watcher in own:
-                watcher.depth -= 1
-        given = list(inspect.signature(real).bind(*args, **kwargs).arguments.values())
-        for watcher in (each for each in own if not each.depth):
-            of, by, gradients = map(tf.nest.flatten, [*given[first : first + 2], results])
-            watcher.gradients.append((of, by, gradients))
-        return results
-
-    return function
-
-
-def _watch_updates() -> ContextManager[None]:
-    def has_its_own_way(optimizer: Any) -> bool:
-        return type(optimizer).apply_gradients is not base.apply_gradients
-
-    base = tf.train.Optimizer
-    return patched(
-        (base, "__init__", _noting_optimizer(base.__init__, has_its_own_way)),
-        (base, "apply_gradients", _noting_optimizer(base.apply_gradients, lambda _: True)),
-        (gradients_util, "_GradientsHelper", _noting_gradients(gradients_util._GradientsHelper, 0)),
-        (tf.GradientTape, "gradient", _noting_gradients(tf.GradientTape.gradient, 1)),
-    )
-
-
-_update_watchers = Listeners(_watch_updates)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import kernels
+
+from tfhooks.compat.graphs import graph_for_runtime
 
 
 def mark_for_compilation(node: tf.NodeDef) -> None:
@@ -43,32 +44,3 @@ def can_compile() -> bool:
         except tf.errors.NotFoundError:
             return False
     return True
-
-
-def op_def(graph: tf.Graph, op_type: str) -> Any:
-    """The signature of an op, or of a function that is called as one."""
-    return (getattr(graph, "op_def_for_type", None) or graph._get_op_def)(op_type)
-
-
-def function_graph(graph: tf.Graph, name: str) -> tf.Graph | None:
-    """The graph in which a function was traced, if TensorFlow has kept it."""
-    return getattr(graph._functions.get(name), "graph", None)
-
-
-def graph_for_runtime(graph_def: tf.GraphDef) -> tf.Graph:
-    """A graph that only the runtime will read, which spares Python an object for each op."""
-    graph = tf.Graph()
-    graph._add_new_tf_operations = lambda *_, **__: []
-    with graph.as_default():
-        tf.import_graph_def(graph_def, name="")
-    return graph
-
-
-def operation_named(graph: Any, name: str, op_type: str) -> tf.Operation | None:
-    """The op in the graph or in one of its functions, if TensorFlow has kept it."""
-    functions = getattr(graph, "_functions", {})
-    for each in filter(None, [graph, *(function_graph(graph, name) for name in functions)]):
-        with contextlib.suppress(AttributeError, KeyError):
-            if each.get_operation_by_name(name).type == op_type:
-                return each.get_operation_by_name(name)
-    return None

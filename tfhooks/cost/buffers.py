@@ -12,19 +12,19 @@ from typing import Any, Hashable, Iterable, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.core.reach import reach
 from tfhooks.cost.containers import gets_an_item, item_put_by
 from tfhooks.cost.inputs import is_input
 from tfhooks.cost.layers import BACKWARD, FORWARD, OPTIMIZER
 from tfhooks.cost.loops import Loop
 from tfhooks.cost.ops import VARIABLES, Op, Value, reads_only_a_shape, regions_around, reverse
 from tfhooks.cost.rules import is_product
+from tfhooks.graph.ancestors import reach
+from tfhooks.graph.updates import is_update
 
 _VIEWS = {
     *("Bitcast", "CheckNumerics", "EnsureShape", "ExpandDims", "PreventGradient", "Reshape"),
     *("Snapshot", "Squeeze", "XlaSharding"),
 }
-_UPDATES = re.compile(r"(Resource)?(Sparse)?Apply|Assign|(Resource)?Scatter(Nd)?[A-Z]")
 _HEAVY = re.compile(
     r"(Arg)?(Max|Min)|Mean|Prod|Sum|Cum(sum|prod)|(Avg|Max)Pool.*|BiasAddGrad|.*Segment.*|TopK.*"
     r"|.*Gather.*|.*Scatter.*|Resize.*|AllToAll|Collective.*|CrossReplicaSum|Tensor(Array|List).*"
@@ -151,7 +151,7 @@ class _Lifetimes:
         if op.type == "Merge":  # A loop's variable, or the result of either of two branches.
             return any(op.name in loop.variables for loop in self._loop_ends)
         is_a_view = op.type in _VIEWS or op.type in VARIABLES or gets_an_item(op)
-        if is_a_view or _UPDATES.match(op.type):
+        if is_a_view or is_update(op.type):
             return False
         if not self._with_xla:
             return True

@@ -10,15 +10,16 @@ from typing import Any, Callable, Collection, Iterator
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.estimator import build_training_graph
+from tfhooks.compat.estimator import build_training_graph, train_batch_size
 from tfhooks.core.arguments import whole_number
-from tfhooks.cost.inputs import global_batch_size, replicas_in, with_batch_size
+from tfhooks.cost.inputs import with_batch_size
 from tfhooks.cost.layers import FORWARD, Places
 from tfhooks.cost.ops import VARIABLES, Op, as_shape, is_known
 from tfhooks.cost.report import FlopReport
 from tfhooks.cost.step import find_step
 from tfhooks.cost.tally import tally
 from tfhooks.cost.walk import flatten
+from tfhooks.graph.batch import find_batch_size
 
 
 def count_flops(graph: Any, *, batch_size: int | None = None, fetches: Any = None) -> FlopReport:
@@ -44,8 +45,7 @@ def count_flops(graph: Any, *, batch_size: int | None = None, fetches: Any = Non
     if batch_size is not None:
         batch_size = whole_number("batch_size", batch_size)
     graph, graph_def, names = as_graph(graph, fetches, "count_flops")
-    per_replica = batch_size and -(-batch_size // replicas_in(graph_def))
-    return count_step(graph, graph_def, with_batch_size(graph_def, per_replica), names)[0]
+    return count_step(graph, graph_def, with_batch_size(graph_def, batch_size), names)[0]
 
 
 def as_graph(graph: Any, fetches: Any, caller: str) -> tuple[Any, tf.GraphDef, set[str] | None]:
@@ -87,7 +87,8 @@ def count_estimator_flops(
         print(tfhooks.count_estimator_flops(estimator, train_input_fn))
     """
     graph = build_training_graph(estimator, input_fn)
-    return count_flops(graph, batch_size=batch_size or global_batch_size(graph.as_graph_def()))
+    found = find_batch_size(graph.as_graph_def(), told=train_batch_size(estimator))
+    return count_flops(graph, batch_size=batch_size or (found.size if found else None))
 
 
 @contextlib.contextmanager

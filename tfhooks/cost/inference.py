@@ -11,8 +11,9 @@ from typing import Any, List, Tuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.graphs import dtypes_of, fold, op_signature, recorded_shapes
+from tfhooks.compat.graphs import fold, op_signature, recorded_shapes
 from tfhooks.cost.ops import Op, Shape, Value, as_shape, is_known, refined
+from tfhooks.graph.nodes import dtypes_of
 
 # Constants matter where they are shapes, axes or loop bounds, and those are short.
 _LONGEST_CONSTANT = 64

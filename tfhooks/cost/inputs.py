@@ -1,4 +1,4 @@
-"""Where a batch enters a graph, and how large it is."""
+"""Where a batch enters a graph, and how its size is filled in there."""
 
 from __future__ import annotations
 
@@ -8,23 +8,12 @@ from typing import Callable
 import tensorflow.compat.v1 as tf
 
 from tfhooks.cost.ops import Op
-from tfhooks.cost.order import parse
+from tfhooks.graph.batch import replicas_in
+from tfhooks.graph.nodes import parse, producer
 
 _INPUTS = re.compile(
     r"Placeholder|IteratorGetNext(Sync)?$|OptionalGetValue|QueueDequeue(Many|UpTo)"
 )
-# The position of the batch size among the inputs of the ops that make batches.
-_BATCHERS = {
-    "BatchDataset": 1,
-    "BatchDatasetV2": 1,
-    "ExperimentalMapAndBatchDataset": -3,
-    "MapAndBatchDataset": -3,
-    "PaddedBatchDataset": 1,
-    "PaddedBatchDatasetV2": 1,
-    "ParallelBatchDataset": 1,
-    "QueueDequeueManyV2": 1,
-    "QueueDequeueUpToV2": 1,
-}
 
 
 def is_input(op: Op) -> bool:
@@ -34,7 +23,7 @@ def is_input(op: Op) -> bool:
 
 
 def with_batch_size(graph: tf.GraphDef, size: int | None) -> Callable[[Op], None]:
-    """A function that gives an input's unknown first axis this size."""
+    """A function that gives an input's unknown first axis its share of this global batch size."""
     # The first axis of a sparse tensor's parts counts its entries.
     sparse = {
         parse(name)
@@ -43,35 +32,16 @@ def with_batch_size(graph: tf.GraphDef, size: int | None) -> Callable[[Op], None
         for name in node.input[:2]
     }
 
+    # On a TPU, an input that does not go straight to a core is one that the host splits among them.
+    on_tpu = [node for node in graph.node if node.op == "TPUReplicatedInput"]
+    of_one_core = {producer(name) for node in on_tpu for name in node.input}
+    replicas = replicas_in(graph)
+
     def fill(op: Op) -> None:
         if size is not None and is_input(op):
+            share = size if on_tpu and op.name not in of_one_core else -(-size // replicas)
             for i, value in enumerate(op.outputs):
                 if value.shape and value.shape[0] is None and (op.name, "", i) not in sparse:
-                    value.shape = (size, *value.shape[1:])
+                    value.shape = (share, *value.shape[1:])
 
     return fill
-
-
-def replicas_in(graph: tf.GraphDef) -> int:
-    """How many copies of the model a `tf.distribute` strategy has put in the graph."""
-    scopes = (re.match(r"replica_(\d+)/", node.name) for node in graph.node)
-    return 1 + len({scope.group(1) for scope in scopes if scope} - {"0"})
-
-
-def pipeline_batch_size(graph: tf.GraphDef) -> int | None:
-    """The size of the batches that the input pipeline makes, if it has just one."""
-    sizes = set()
-    for nodes in [graph.node, *(function.node_def for function in graph.library.function)]:
-        constants = {node.name: node for node in nodes if node.op == "Const"}
-        for node in nodes:
-            if node.op in _BATCHERS:
-                inputs = [name for name in node.input if not name.startswith("^")]
-                size = constants.get(parse(inputs[_BATCHERS[node.op]]).node)
-                sizes.add(int(tf.make_ndarray(size.attr["value"].tensor)) if size else None)
-    return sizes.pop() if len(sizes) == 1 else None
-
-
-def global_batch_size(graph: tf.GraphDef) -> int | None:
-    """`pipeline_batch_size` for all of a strategy's replicas together."""
-    size = pipeline_batch_size(graph)
-    return size and size * replicas_in(graph)

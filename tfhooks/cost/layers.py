@@ -12,14 +12,13 @@ from collections import defaultdict
 from typing import Tuple
 
 from tfhooks.cost.ops import VARIABLES, Op
+from tfhooks.graph.gradients import GRADIENT_SUFFIX, GRADIENTS_SCOPE, is_gradient
 
 Scopes = Tuple[str, ...]
 
 NO_SCOPE = "(no scope)"
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 
-_GRADIENTS = re.compile(r"(?:^|/)(?:gradients(?:_\d+)?|gradient_tape)(?=/)")
-_GRADIENT_OF = re.compile(r"_grad(?:_\d+)?/")
 # TensorFlow inlines a loop's or a conditional's function as "while/body/_7/<the op's own name>".
 _INLINED = re.compile(r"/(?:body|cond|then|else|branch\d+)/_\d+(?=/)")
 _PLUMBING = re.compile(
@@ -47,29 +46,15 @@ def as_inlined(name: str) -> str:
     return re.sub(r"/_\d+/", "/_0/", name)
 
 
-def is_gradient(name: str) -> bool:
-    return "gradient" in name and _GRADIENTS.search(name) is not None
-
-
-def differentiated_op(name: str) -> str | None:
-    """The op whose gradient this one helps to compute.
-
-    >>> differentiated_op("gradients/dense/MatMul_grad/MatMul_1")
-    'dense/MatMul'
-    """
-    forward, *rest = _GRADIENT_OF.split(_GRADIENTS.split(name)[-1])
-    return forward.lstrip("/") if rest else None
-
-
 def layer_of(name: str) -> Scopes:
     """The scopes around an op or a variable. A gradient's op has those of its forward op.
 
     >>> layer_of("gradients/encoder/while/dense/MatMul_grad/MatMul_1")
     ('encoder', 'dense')
     """
-    before, *gradients = _GRADIENTS.split(name)
+    before, *gradients = GRADIENTS_SCOPE.split(name)
     if gradients:
-        names = [_TWICE.sub(r"\1", _GRADIENT_OF.split(part)[0]) for part in gradients]
+        names = [_TWICE.sub(r"\1", GRADIENT_SUFFIX.split(part)[0]) for part in gradients]
     else:
         names = _INLINED.split(before)
     layer: Scopes = ()

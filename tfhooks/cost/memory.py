@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import math
 import re
 from fractions import Fraction
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.xla import operation_named
+from tfhooks.compat.graphs import operation_named
 from tfhooks.core.arguments import whole_number
 from tfhooks.core.hardware import Device, device_named
-from tfhooks.core.places import place_of
 from tfhooks.cost.buffers import (
     Buffer,
     find_buffers,
@@ -24,10 +22,12 @@ from tfhooks.cost.buffers import (
     reads_a_batch,
 )
 from tfhooks.cost.count import as_graph, count_step
-from tfhooks.cost.inputs import pipeline_batch_size, replicas_in, with_batch_size
+from tfhooks.cost.inputs import with_batch_size
 from tfhooks.cost.layers import FORWARD
 from tfhooks.cost.memory_report import ACTIVATIONS, STATE, WEIGHTS, Held, MemoryReport
 from tfhooks.cost.ops import VARIABLES, Op, Value, as_shape, is_known
+from tfhooks.graph.batch import find_batch_size, replicas_in
+from tfhooks.graph.places import place_of
 
 _SUBLANES, _LANES = 8, 128  # A TPU pads two axes of each tensor to multiples of these.
 _OF_IMAGES = re.compile(r"Conv[23]D(BackpropInput.*)?|Depthwise.*(Native|Input)|(Avg|Max)Pool.*")
@@ -73,28 +73,30 @@ class _Variable(NamedTuple):
 class StepMemory:
     """One walk of a graph, from which any device and batch size are worked out.
 
-    `batch_size` is global, and fills in inputs of unknown size. With `is_the_graphs` it is also
-    what the inputs of known size were made for, which otherwise goes by their first axis.
+    `told` is the batch size that a TPUEstimator was given. `batch_size` is taken for the one that
+    the graph was built for, but only where neither the graph nor `told` shows that.
     """
 
-    def __init__(self, graph: Any, batch_size: int | None, *, is_the_graphs: bool = False) -> None:
+    def __init__(self, graph: Any, batch_size: int | None, *, told: int | None = None) -> None:
         self._graph, graph_def, fetches = as_graph(graph, None, "estimate_memory")
-        on_tpu = [
-            n.attr["num_replicas"].i for n in graph_def.node if n.op == "TPUReplicateMetadata"
-        ]
-        self._replicas = on_tpu[0] if on_tpu else replicas_in(graph_def)
-        share = batch_size and -(-batch_size // self._replicas)
-        fill = with_batch_size(graph_def, share)
+        self._replicas = replicas_in(graph_def)
+        meant = find_batch_size(graph_def, told=told)
+        batch_size = meant.size if meant else batch_size
+        fill = with_batch_size(graph_def, batch_size)
         self._flops, step, self._places = count_step(self._graph, graph_def, fill, fetches)
         self._step = {op: phase for op, phase in step.items() if not _OTHER_REPLICA.search(op.name)}
 
         forward = [op for op in self._step if self._step[op] == FORWARD]
         inputs = list(filter(reads_a_batch, forward))
-        own = None if is_the_graphs else _batch_axis(inputs, pipeline_batch_size(graph_def))
-        self._share = own or share  # Of each replica.
-        if not inputs:  # The batch is a constant.
-            inputs = [op for op in forward if self._share and _first_axis([op]) == self._share]
-            inputs = [op for op in inputs if op.type in ("Const", "Fill")]
+        shapes = [value.shape for op in inputs for value in op.outputs if value.shape]
+        found = find_batch_size(graph_def, shapes, told=told)
+        batch_size = found.size if found else batch_size
+        self._share = batch_size and -(-batch_size // self._replicas)  # Of each replica.
+        first_axes = {shape[0] for shape in shapes}
+        self._is_batch_unclear = not found and len(first_axes) > 1 and self._share not in first_axes
+        if not inputs and self._share:  # The batch is a constant in the graph.
+            constants = [op for op in forward if op.type in ("Const", "Fill")]
+            inputs = [op for op in constants if (op.outputs[0].shape or ())[:1] == (self._share,)]
         random = [op for op in forward if "Random" in op.type]  # Such as dropout's masks.
         self._growing = growing_with_the_batch(self._step, inputs + random)
         self._pairs = pairing_examples(self._step, self._growing)
@@ -129,6 +131,8 @@ class StepMemory:
             notes.append(
                 f"The batch does not divide among {device.cores} cores, and is rounded up."
             )
+        if self._is_batch_unclear:
+            notes.append("The inputs do not show one batch size, so they count as they were built.")
         return MemoryReport(
             device,
             batch_size,
@@ -225,22 +229,6 @@ class StepMemory:
 
         dtype_name = tf.as_dtype(dtype).base_dtype.name
         return Held(op.name, kind, layer, shape, dtype_name, sizes[0], sizes[1], place)
-
-
-def _batch_axis(inputs: Sequence[Op], from_pipeline: int | None) -> int | None:
-    """The pipeline's batch if every input has such an axis, as those with time first have."""
-    shapes = [value.shape for op in inputs for value in op.outputs if value.shape]
-    if from_pipeline and shapes and all(from_pipeline in shape for shape in shapes):
-        return from_pipeline
-    return _first_axis(inputs)
-
-
-def _first_axis(ops: Sequence[Op]) -> int | None:
-    """That of the input with the fewest axes, since images may come with their batch last."""
-    shapes = [value.shape for op in ops for value in op.outputs if value.shape]
-    fewest = min(map(len, shapes), default=0)
-    sizes = collections.Counter(shape[0] for shape in shapes if len(shape) == fewest)
-    return min(sizes, key=lambda size: (-sizes[size], size or 0), default=None)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,26 +7,13 @@ from typing import Collection, Iterable, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-
-class Reference(NamedTuple):
-    """An input: "a" or "a:1" in a graph, "a:output:1" in a function, "^a" in either."""
-
-    node: str
-    output: str
-    position: int | None  # None for a control input.
+from tfhooks.graph.nodes import Reference, parse
 
 
 class Entry(NamedTuple):
     node: tf.NodeDef
     type: str
     inputs: list[Reference]
-
-
-def parse(reference: str) -> Reference:
-    if reference.startswith("^"):
-        return Reference(reference[1:], "", None)
-    node, *rest = reference.split(":")
-    return Reference(node, rest[0] if len(rest) == 2 else "", int(rest[-1]) if rest else 0)
 
 
 def in_running_order(

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from typing import Collection
 
-from tfhooks.core.reach import reach
-from tfhooks.cost.layers import BACKWARD, FORWARD, OPTIMIZER, differentiated_op, is_gradient
+from tfhooks.cost.layers import BACKWARD, FORWARD, OPTIMIZER
 from tfhooks.cost.ops import Op, is_known, reads_only_a_shape, reverse
-
-_APPLIES = re.compile(r"(Resource)?(Sparse)?Apply")
-_ASSIGNS = re.compile(r"Assign|(Resource)?Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)")
+from tfhooks.graph.ancestors import reach
+from tfhooks.graph.gradients import differentiated_op, is_gradient
+from tfhooks.graph.updates import applies_gradient, is_update
 
 
 def find_step(ops: list[Op], fetches: Collection[str] | None) -> dict[Op, str]:
@@ -18,7 +16,9 @@ def find_step(ops: list[Op], fetches: Collection[str] | None) -> dict[Op, str]:
     gradients = {op for op in ops if is_gradient(op.name)}
     from_gradients = reach(gradients, reverse(ops, Op.sources)) if gradients else set()
     updates = {
-        op for op in ops if _APPLIES.match(op.type) or (op in from_gradients and _writes(op))
+        op
+        for op in ops
+        if applies_gradient(op.type) or (op in from_gradients and is_update(op.type))
     }
     if fetches is not None:
         results = _fetched([op for op in ops if op.name in fetches])
@@ -31,12 +31,12 @@ def find_step(ops: list[Op], fetches: Collection[str] | None) -> dict[Op, str]:
         results, waited_for = _all_but_initializers(ops), set()
     # An op that is only waited for is dropped before the graph runs, unless it has an effect. The
     # gradient with respect to the first layer's input is one.
-    step = reach([*results, *filter(_writes, waited_for)], _needed_by)
+    step = reach([*results, *(op for op in waited_for if is_update(op.type))], _needed_by)
     if any(op.tpu for op in step):
         step = {op for op in step if op.tpu}
 
     for_gradients = reach(gradients & step, Op.sources)
-    for_results = reach([op for op in results if not _writes(op)], Op.sources)
+    for_results = reach([op for op in results if not is_update(op.type)], Op.sources)
     trains = not updates.isdisjoint(step)
 
     def phase(op: Op) -> str:
@@ -54,10 +54,6 @@ def _needed_by(op: Op) -> list[Op]:
     return (
         [] if reads_only_a_shape(op) and all(is_known(v.shape) for v in op.inputs) else op.sources()
     )
-
-
-def _writes(op: Op) -> bool:
-    return bool(_APPLIES.match(op.type) or _ASSIGNS.match(op.type))
 
 
 def _after(op: Op) -> list[Op]:
@@ -84,6 +80,6 @@ def _all_but_initializers(ops: list[Op]) -> set[Op]:
         op
         for op in ops
         if "/Initializer/" in op.name
-        or (_writes(op) and op.name == f"{op.inputs[0].source.name}/Assign")
+        or (is_update(op.type) and op.name == f"{op.inputs[0].source.name}/Assign")
     ]
     return set(ops) - reach(initializers, lambda op: op.sources() + op.after)

@@ -6,10 +6,9 @@ from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.graphs import dtypes_of, op_signature, recorded_shapes, tpu_computation
+from tfhooks.compat.graphs import op_signature, recorded_shapes, tpu_computation
 from tfhooks.cost.containers import follow_containers
 from tfhooks.cost.inference import Inference
-from tfhooks.cost.layers import is_gradient
 from tfhooks.cost.loops import Carried, Loop
 from tfhooks.cost.ops import (
     Branch,
@@ -23,7 +22,9 @@ from tfhooks.cost.ops import (
     is_known,
     refined,
 )
-from tfhooks.cost.order import Entry, Reference, in_running_order, parse
+from tfhooks.cost.order import Entry, in_running_order
+from tfhooks.graph.gradients import is_gradient
+from tfhooks.graph.nodes import Reference, dtypes_of, parse
 
 CALL = "Call"  # The type of an op whose function was inlined, and so costs nothing itself.
 

@@ -12,7 +12,7 @@ from tfhooks.compat.job import TRAIN, Job
 from tfhooks.compat.session import observing, watching_fetches
 from tfhooks.core.budget import CHECKPOINT, COMPUTE, EVALUATION, OTHER, PAUSES, STARTUP
 from tfhooks.core.patching import patched
-from tfhooks.host_call.training_runs import trains
+from tfhooks.graph.updates import trains
 
 _PARTS = {
     "checkpoint": CHECKPOINT,

@@ -13,8 +13,8 @@ from tfhooks.compat.graphs import is_outermost
 from tfhooks.compat.job import Job
 from tfhooks.compat.session import Tap
 from tfhooks.core.budget import COMPUTE, HOST_CALL, INPUT, STARTUP, infeed_wait
+from tfhooks.graph.ancestors import needed_by
 from tfhooks.host_call.fetch import FetchTransport
-from tfhooks.host_call.training_runs import needed_by
 
 _READS_INPUT = re.compile(r"IteratorGetNext.*|MultiDeviceIteratorGetNext.*|QueueDequeue.*")
 _NO_WAIT = 0.1  # A dequeue that is this much quicker than its host_call found its values waiting.

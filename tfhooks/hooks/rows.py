@@ -9,12 +9,12 @@ import tensorflow.compat.v1 as tf
 from tfhooks.compat.job import Job
 from tfhooks.core.budget import timed_method
 from tfhooks.core.records import Row, check_name
+from tfhooks.graph.updates import leaves_out_the_step
 from tfhooks.hooks.base import Hook
 from tfhooks.host_call.builder import NO_TRAIN_OP, HostCallBuilder, transport_of
 from tfhooks.host_call.fetch import FetchTransport
 from tfhooks.host_call.packing import Layout
 from tfhooks.host_call.tensors import fetchable, say_where_from
-from tfhooks.host_call.training_runs import leaves_out_the_step
 from tfhooks.host_call.transport import Receiver, Transport
 
 

@@ -8,13 +8,14 @@ from typing import Iterable
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.profiler import profiler_is_active, sharing_the_profiler
+from tfhooks.compat.profiler import profiler_is_active
 from tfhooks.core.arguments import whole_number
 from tfhooks.core.cadence import TraceSchedule
 from tfhooks.core.log import Once, logger
 from tfhooks.cost.count import op_names
 from tfhooks.files import Path, as_path, passes
 from tfhooks.hooks.base import Hook
+from tfhooks.profiling.capture import sharing_the_profiler
 from tfhooks.profiling.layer_table import LayerTable
 from tfhooks.profiling.timeline_folder import TimelineFolder
 

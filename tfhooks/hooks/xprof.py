@@ -6,13 +6,19 @@ import contextlib
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.profiler import require_profiler, sharing_the_profiler
+from tfhooks.compat.profiler import require_profiler
 from tfhooks.compat.session import Tap
 from tfhooks.core.log import logger
 from tfhooks.files import Path, as_path, passes
 from tfhooks.hooks.base import Hook
 from tfhooks.hooks.clock import Clock
-from tfhooks.profiling.capture import Capture, LocalCapture, StepProfiler, step_range
+from tfhooks.profiling.capture import (
+    Capture,
+    LocalCapture,
+    StepProfiler,
+    sharing_the_profiler,
+    step_range,
+)
 from tfhooks.profiling.remote import RemoteCapture, parse_addresses
 
 

@@ -13,6 +13,7 @@ from tfhooks.core.arguments import one_of, whole_number
 from tfhooks.core.records import check_name
 from tfhooks.core.window import WINDOWS
 from tfhooks.files import Path, as_path, is_local, passes
+from tfhooks.graph.updates import own_to_each_core
 from tfhooks.host_call import classification
 from tfhooks.host_call.fetch import FetchTransport
 from tfhooks.host_call.merge import HostCall
@@ -21,7 +22,6 @@ from tfhooks.host_call.packing import REDUCTIONS, Column, Layout, Scalar, across
 from tfhooks.host_call.pictures import Histogram, Image, Picture
 from tfhooks.host_call.summaries import Summaries
 from tfhooks.host_call.tensors import as_real, as_scalar, read
-from tfhooks.host_call.training_runs import own_to_each_core
 from tfhooks.host_call.transport import Transport
 
 MAX_METRICS = 10_000

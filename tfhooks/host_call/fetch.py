@@ -12,10 +12,10 @@ from tfhooks.compat.job import Job
 from tfhooks.compat.session import Tap
 from tfhooks.core.cluster import is_chief
 from tfhooks.core.records import NO_VALUES, Row
+from tfhooks.graph.updates import TrainingRuns
 from tfhooks.host_call.merge import HostCall
 from tfhooks.host_call.packing import Layout, Packed
 from tfhooks.host_call.summaries import Summaries
-from tfhooks.host_call.training_runs import TrainingRuns
 from tfhooks.host_call.transport import Transport
 
 

@@ -9,7 +9,8 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import in_tpu_loop, replica_id
 from tfhooks.core.window import Metric
-from tfhooks.host_call.tensors import is_variable, read
+from tfhooks.graph.tensors import is_variable
+from tfhooks.host_call.tensors import read
 
 # Vectors of "integers", the step first, "floats", "doubles" and "pictures". The host gets each
 # core's in turn.

@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.events import SummaryFile
-from tfhooks.host_call.tensors import is_variable, read
+from tfhooks.graph.tensors import is_variable
+from tfhooks.host_call.tensors import read
 
 MAX_HISTOGRAM_VALUES = 2**30
 MAX_IMAGE_VALUES = 2**22

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.job import Job
-from tfhooks.core.places import place_of
-from tfhooks.cost.layers import is_gradient
-
-_MOST_MATCHES = 5
-
-
-def is_variable(value: Any) -> bool:
-    return hasattr(value, "read_value")
+from tfhooks.graph.places import place_of
+from tfhooks.graph.tensors import is_numbered, is_variable, named, near_matches
 
 
 def as_real(name: str, value: Any) -> Any:
@@ -62,70 +55,6 @@ def read(value: Any, dtype: tf.DType) -> tf.Tensor:
         return tf.cast(value.op.outputs[0] if narrows else value.read_value(), dtype)
 
 
-def is_scalar(value: Any) -> bool:
-    """Whether this is a tensor or a variable that is known to hold one real number or bool."""
-    if not (isinstance(value, tf.Tensor) or is_variable(value)):
-        return False
-    dtype = value.dtype.base_dtype
-    is_real = dtype.is_floating or dtype.is_integer or dtype.is_bool
-    return is_real and value.shape.num_elements() == 1
-
-
-def named(name: str) -> Any:
-    """The variable or tensor of this name, with its ":0" or without, or None."""
-    name = name if ":" in name else f"{name}:0"
-    variables = {variable.name: variable for variable in _variables()}
-    if name in variables:
-        return variables[name]
-    for full_name in (_scope() + name, name):
-        try:
-            return tf.get_default_graph().get_tensor_by_name(full_name)
-        except (KeyError, ValueError):
-            continue
-    return None
-
-
-def plain_name(name: str) -> str:
-    """A name without the scope that TPUEstimator's loop or a strategy's replica puts before it."""
-    scope = _scope()
-    return name[len(scope) :] if name.startswith(scope) else name
-
-
-def near_matches(name: str) -> str:
-    """A sentence with the scalars whose names are most like this one, and their lines."""
-    tensors = [op.outputs[0] for op in tf.get_default_graph().get_operations() if op.outputs]
-    scalars: dict[str, Any] = {}
-    for value in filter(is_scalar, [*_variables(), *tensors]):
-        if not is_gradient(value.name):
-            scalars.setdefault(plain_name(value.name.partition(":")[0]), value)
-    wanted = name.partition(":")[0].lower()
-
-    def rank(each: str) -> tuple[bool, bool, int]:
-        """An op that is named so comes first, and then the last in a scope that is."""
-        is_own = wanted in each.lower().rpartition("/")[2]
-        return not is_own, scalars[each].op.type == "Const", len(each) * is_own
-
-    containing = sorted(
-        (each for each in reversed(list(scalars)) if wanted in each.lower()), key=rank
-    )
-    close = difflib.get_close_matches(name.partition(":")[0], list(scalars), _MOST_MATCHES)
-    near = list(dict.fromkeys(containing + close))[:_MOST_MATCHES]
-    if not near:
-        return "No scalar has a name like it. TensorBoard's Graphs tab shows the names."
-    places = {each: place_of(scalars[each]) for each in near}
-    return f"Near matches: {', '.join(f'{n} ({at})' if at else n for n, at in places.items())}."
-
-
-def _variables() -> list[tf.Variable]:
-    return [*tf.global_variables(), *tf.local_variables()]
-
-
-def _scope() -> str:
-    """Where `model_fn` was called. Ask once it has returned."""
-    scope = tf.get_default_graph().get_name_scope()
-    return f"{scope}/" if scope else ""
-
-
 def fetchable(name: str, given: Any, *, on_tpu: bool) -> Any:
     """A value, or the one of that name, if a session on the default graph can fetch it."""
     value = named(given) if isinstance(given, str) else given
@@ -149,15 +78,6 @@ def fetchable(name: str, given: Any, *, on_tpu: bool) -> Any:
         f'"{name}" cannot be fetched: {value.name} is inside a loop, a conditional or a function, '
         "or belongs to another graph. Give a result of this call of model_fn."
     )
-
-
-def is_numbered(value: Any) -> bool:
-    """Whether the op is one of several namesakes, which TensorFlow tells apart by numbers."""
-    graph, name = value.op.graph, value.op.name
-    try:
-        return bool(re.search(r"_\d+$", name) or graph.get_operation_by_name(f"{name}_1"))
-    except KeyError:
-        return False
 
 
 def say_where_from(label: str, given: str, value: Any, job: Job) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.job import Job
-from tfhooks.cost.inputs import pipeline_batch_size
+from tfhooks.graph.batch import find_batch_size
 
 _TENSORS = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)
 _UNKNOWN = -(2**40)  # A count that stays below 0 when the other replicas' are added to it.
@@ -26,33 +26,26 @@ def find_batch(job: Job, inputs: Any) -> Batch:
     tensors = [each for each in tensors if each.shape.ndims]
     shapes = [each.shape.as_list() for each in tensors]
     copies, unit = _copies(job)
-    given = job.global_batch and job.global_batch // copies
+    graph = tf.get_default_graph()
+    graph_def = None if job.global_batch or graph.building_function else graph.as_graph_def()
 
-    if any(shape[0] is None for shape in shapes):
-        job.once.explain("Examples are counted at each step, along the first axis of the input.")
-        varying = [each for each, shape in zip(tensors, shapes) if shape[0] is None]
-        return Batch(tensor=_count(varying, given or _pipelines_batch()))
-    sizes = {shape[0] for shape in shapes}
-    nominal = given or _pipelines_batch()
-    may_be_on_another_axis = (
-        nominal
-        and nominal not in sizes
-        and all(nominal in shape or shape[1:2] == [None] for shape in shapes)
+    varying = [each for each, shape in zip(tensors, shapes) if shape[0] is None]
+    found = find_batch_size(
+        graph_def, [] if varying else shapes, told=job.global_batch, copies=copies
     )
-    if len(sizes) == 1 and not may_be_on_another_axis:
-        size, source = sizes.pop(), "the first axis of the input"
-    elif nominal and (given or any(nominal in shape for shape in shapes)):
-        size, source = nominal, "train_batch_size" if given else "the input pipeline's batch()"
-    else:
+    if varying:
+        job.once.explain("Examples are counted at each step, along the first axis of the input.")
+        return Batch(tensor=_count(varying, found.size // copies if found else None))
+    if not found:
         job.once.warn(
             f"examples_per_sec is left out: inputs of the shapes {shapes} do not show one batch "
             "size. Give batch_size, or --batch-size."
         )
         return Batch()
     factors = [f"{job.rank.size} ranks"] * (job.rank.size > 1) + [f"{copies} {unit}"] * (copies > 1)
-    product = f" = {' x '.join([*factors, str(size)])}" if factors else ""
-    job.once.explain(f"global batch {size * copies * job.rank.size}{product}, from {source}")
-    return Batch(size * copies)
+    product = f" = {' x '.join([*factors, str(found.size // copies)])}" if factors else ""
+    job.once.explain(f"global batch {found.size * job.rank.size}{product}, from {found.source}")
+    return Batch(found.size)
 
 
 def _copies(job: Job) -> tuple[int, str]:
@@ -60,11 +53,6 @@ def _copies(job: Job) -> tuple[int, str]:
     if job.tpu:
         return 1 if job.tpu.has_broadcast_input else job.tpu.cores, "cores"
     return tf.distribute.get_strategy().num_replicas_in_sync, "replicas"
-
-
-def _pipelines_batch() -> int | None:
-    graph = tf.get_default_graph()
-    return None if graph.building_function else pipeline_batch_size(graph.as_graph_def())
 
 
 def _count(tensors: list[Any], nominal: int | None) -> tf.Tensor:

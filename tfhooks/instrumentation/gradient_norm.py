@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.estimator import loss_reduction
-from tfhooks.compat.graphs import Updates
-from tfhooks.core.reach import reach
+from tfhooks.graph.ancestors import reach, source_of
+from tfhooks.graph.gradients import Updates
+from tfhooks.graph.tensors import is_variable
 from tfhooks.host_call.packing import sum_across_replicas
-from tfhooks.host_call.tensors import is_variable
-from tfhooks.instrumentation.takeover import Takeover, source_of
+from tfhooks.instrumentation.takeover import Takeover
 
 _BEFORE_UNSCALING = ("Cast", "CrossReplicaSum", "Identity", "Reshape")
 

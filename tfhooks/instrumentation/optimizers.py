@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import numbers
-import re
 from typing import Any, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.graphs import Updates, is_in_reach
-from tfhooks.core.reach import reach
-from tfhooks.cost.layers import is_gradient
-from tfhooks.host_call.tensors import is_scalar
-from tfhooks.host_call.training_runs import handle_of
-from tfhooks.instrumentation.takeover import Takeover, source_of
+from tfhooks.compat.graphs import is_in_reach
+from tfhooks.graph.ancestors import handle_of, reach, source_of
+from tfhooks.graph.gradients import Updates, is_gradient
+from tfhooks.graph.tensors import is_scalar
+from tfhooks.graph.updates import applies_gradient, is_update
+from tfhooks.instrumentation.takeover import Takeover
 from tfhooks.instrumentation.values import is_from_keras
 
 # TensorFlow's optimizers keep the tensor that they applied under one of the first two.
@@ -66,14 +65,16 @@ def _rates_in_graph(takeover: Takeover, *, only_keras: bool) -> list[tuple[tf.Te
     rates = [
         tensor
         for op in ops
-        if re.match("(Resource)?(Sparse)?Apply", op.type) and (not only_keras or is_from_keras(op))
+        if applies_gradient(op.type) and (not only_keras or is_from_keras(op))
         for argument, tensor in zip(op.op_def.input_arg, op.inputs)
         if argument.name in ("lr", "alpha")
     ]
     whose = "that of the update ops"
     if not rates and not only_keras:
         weights = {variable.op.name for variable in tf.trainable_variables()}
-        changes = [_subtracted(op) for op in ops if op.inputs and handle_of(op).name in weights]
+        changes = [
+            _subtracted(op) for op in ops if is_update(op.type) and handle_of(op).name in weights
+        ]
         factors = [list(_scalar_factors(change)) for change in changes if change is not None]
         rates = [each[0] for each in factors if len(each) == 1]
         whose = "the scalar by which the weights' change is multiplied"

@@ -9,17 +9,17 @@ from typing import Any, Callable, Mapping, NamedTuple, TypeVar
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.estimator import is_tpu_spec, loss_reduction
-from tfhooks.compat.graphs import Updates
 from tfhooks.compat.job import Job
 from tfhooks.core.log import stderr_is_a_terminal
 from tfhooks.files import RECORDS_FILE
+from tfhooks.graph.gradients import Updates
+from tfhooks.graph.tensors import is_scalar
 from tfhooks.hooks.logging import LoggingHook
 from tfhooks.hooks.nan_guard import NanGuardHook
 from tfhooks.hooks.progress_bar import ProgressBarHook
 from tfhooks.hooks.signals import SaveOnSigterm
 from tfhooks.host_call.builder import HostCallBuilder, add_count
 from tfhooks.host_call.merge import merge_host_calls, users_calls
-from tfhooks.host_call.tensors import is_scalar
 from tfhooks.instrumentation.batches import Batch, find_batch
 from tfhooks.instrumentation.gradient_norm import gradient_norm
 from tfhooks.instrumentation.hooks import (

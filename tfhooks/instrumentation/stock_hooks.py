@@ -10,14 +10,8 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import is_in_reach, is_outermost
 from tfhooks.compat.session import LoggingSettings, logging_only, logging_settings
-from tfhooks.host_call.tensors import (
-    is_scalar,
-    is_variable,
-    named,
-    near_matches,
-    plain_name,
-    say_where_from,
-)
+from tfhooks.graph.tensors import is_scalar, is_variable, named, near_matches, plain_name
+from tfhooks.host_call.tensors import say_where_from
 from tfhooks.instrumentation.takeover import Takeover
 from tfhooks.writers.delivery import Writer, silent
 

@@ -11,8 +11,8 @@ import tensorflow.compat.v1 as tf
 from tfhooks.compat.graphs import is_in_reach, is_outermost
 from tfhooks.compat.session import saved_summaries
 from tfhooks.files import OUR_FOLDER, is_local
+from tfhooks.graph.tensors import is_scalar, plain_name
 from tfhooks.host_call.builder import HostCallBuilder
-from tfhooks.host_call.tensors import is_scalar, plain_name
 from tfhooks.instrumentation.takeover import Takeover
 from tfhooks.writers.delivery import distinct, silent
 from tfhooks.writers.tensorboard import TensorBoardWriter

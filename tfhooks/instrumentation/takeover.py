@@ -14,21 +14,21 @@ from tfhooks.compat.graphs import in_tpu_loop, is_in_reach
 from tfhooks.compat.job import Job
 from tfhooks.compat.session import Tap
 from tfhooks.core.records import check_name
+from tfhooks.graph.ancestors import needed_by, source_of
+from tfhooks.graph.tensors import is_variable
+from tfhooks.graph.updates import is_update
 from tfhooks.hooks.logging import LoggingHook
 from tfhooks.hooks.reporting import ReportingHook
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.host_call.merge import HostCall
-from tfhooks.host_call.tensors import is_variable
-from tfhooks.host_call.training_runs import needed_by
 from tfhooks.instrumentation.options import Options
 from tfhooks.writers.delivery import Writer, Writers
 
 _NEEDS_A_HOST = re.compile(r"(Eager)?PyFunc.*|Print.*|AsString|String.*|HistogramFixedWidth")
-_HAS_AN_EFFECT = re.compile(
-    r"(Eager)?PyFunc.*|Print.*|IteratorGetNext.*|QueueDequeue.*|Placeholder|Assign.*|.*Scatter.*"
+_INPUT_OR_OUTPUT = re.compile(
+    r"(Eager)?PyFunc.*|Print.*|IteratorGetNext.*|QueueDequeue.*|Placeholder"
 )
 _MAY_COST_MUCH = re.compile(r"MatMul|Conv|Einsum|Svd|Eig|TopK|While|Enter|If$|Call|Random|Assert")
-_COPIES = ("Cast", "Identity", "Reshape", "Squeeze")
 _CHEAP_VALUES = 2**16
 
 
@@ -95,9 +95,8 @@ class Takeover:
             return None
         if not is_in_reach(value):
             return "is computed inside a conditional, a loop or a function"
-        refused = _NEEDS_A_HOST if self.on_tpu else _HAS_AN_EFFECT
-        extra = self._extra_ops(value)
-        kinds = sorted(op.type for op in extra if refused.fullmatch(op.type))
+        is_refused = _NEEDS_A_HOST.fullmatch if self.on_tpu else _has_an_effect
+        kinds = sorted(op.type for op in self._extra_ops(value) if is_refused(op.type))
         return f"needs the op {kinds[0]}" if kinds else None
 
     def _must_sample(self, value: Any) -> bool:
@@ -111,13 +110,6 @@ class Takeover:
 
     def leave_out(self, what: str, why: str) -> None:
         self.options.history.warn(f"{what} {why}, so it is left out on a TPU.")
-
-
-def source_of(value: Any) -> Any:
-    """Scripts name a tensor for a hook with `tf.identity`, and reshape it for a host_call."""
-    while isinstance(value, tf.Tensor) and value.op.type in _COPIES:
-        value = value.op.inputs[0]
-    return value
 
 
 class Sampler(ReportingHook):
@@ -162,6 +154,10 @@ class Sampler(ReportingHook):
         self._recorded_step = self._step()
         values = {name: float(value.item()) for name, value in zip(self._values, fetched)}
         self._writers.send(self._recorded_step, values, time.time())
+
+
+def _has_an_effect(op_type: str) -> bool:
+    return is_update(op_type) or _INPUT_OR_OUTPUT.fullmatch(op_type) is not None
 
 
 def _is_costly(ops: set[tf.Operation]) -> bool:

@@ -14,11 +14,12 @@ import tensorflow.compat.v1 as tf
 from tfhooks.compat.events import scalars_written_by
 from tfhooks.compat.graphs import is_in_reach
 from tfhooks.compat.job import Job
-from tfhooks.core.places import Place, place_of
-from tfhooks.cost.layers import is_gradient
-from tfhooks.host_call.tensors import is_scalar, is_variable, named, near_matches, say_where_from
-from tfhooks.host_call.training_runs import handle_of
-from tfhooks.instrumentation.takeover import Takeover, source_of
+from tfhooks.graph.ancestors import handle_of, source_of
+from tfhooks.graph.gradients import is_gradient
+from tfhooks.graph.places import Place, place_of
+from tfhooks.graph.tensors import is_scalar, is_variable, named, near_matches
+from tfhooks.host_call.tensors import say_where_from
+from tfhooks.instrumentation.takeover import Takeover
 
 _LINE = re.compile(r"(.+\.py):(\d+)")
 _NEAREST_LINES = 5

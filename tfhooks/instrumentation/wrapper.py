@@ -7,8 +7,8 @@ import threading
 from typing import Any, Mapping, Sequence
 
 from tfhooks.compat.estimator import ModelFn, argument_names, is_training_spec, with_arguments_of
-from tfhooks.compat.graphs import Updates
 from tfhooks.compat.job import EVAL, TRAIN, current_job
+from tfhooks.graph.gradients import Updates
 from tfhooks.instrumentation.options import Options
 from tfhooks.instrumentation.report import Call, for_evaluation, for_training
 from tfhooks.instrumentation.values import by_name

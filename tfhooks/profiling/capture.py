@@ -7,15 +7,17 @@ import contextlib
 import datetime
 import os
 import tempfile
-from typing import Iterator, SupportsInt
+import time
+from typing import Any, Callable, ContextManager, Iterator, SupportsInt
 
-import tensorflow as tf
+import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import inside_function
 from tfhooks.compat.profiler import profiler_is_active, require_profiler
 from tfhooks.core.arguments import whole_number
 from tfhooks.core.cluster import is_chief
 from tfhooks.core.log import logger
+from tfhooks.core.patching import wrapped_method
 from tfhooks.files import Path, as_path, passes, write_atomically
 from tfhooks.profiling.repair import Marker, find_profiles, read_repaired
 
@@ -198,3 +200,28 @@ class StepProfiler:
         if self._marker is not None:
             self._marker.end(step)
             self._marker = None
+
+
+def sharing_the_profiler(
+    session: tf.Session, timed: Callable[[float], None] = lambda secs: None
+) -> ContextManager[None]:
+    """A context in which a traced run survives an active profiler, and other runs are `timed`.
+
+    A `FULL_TRACE` needs the profiler, and raises if that is taken. A `SOFTWARE_TRACE` times every
+    op too. Hooks' options are merged after every `before_run`, so only the session itself sees
+    what a run asks for, and only there is a run's time apart from that of the hooks around it.
+    """
+
+    def watch(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        options = kwargs.get("options")
+        # A remote worker skips its device trace by itself, and ignores a SOFTWARE_TRACE.
+        if options and options.trace_level and not session.sess_str and profiler_is_active():
+            kwargs["options"] = tf.RunOptions.FromString(options.SerializeToString())
+            kwargs["options"].trace_level = options.SOFTWARE_TRACE
+        start = time.perf_counter()
+        results = run(*args, **kwargs)
+        if options and not options.trace_level and kwargs.get("run_metadata") is not None:
+            timed(time.perf_counter() - start)  # A hook's own runs have no metadata.
+        return results
+
+    return wrapped_method(session, "run", watch)

@@ -11,7 +11,6 @@ from typing import Any, Collection, Iterator, NamedTuple
 import tensorflow.compat.v1 as tf
 from tabulate import tabulate
 
-from tfhooks.core.reach import reach
 from tfhooks.core.records import as_cell
 from tfhooks.cost import layers
 from tfhooks.cost.count import count_step
@@ -20,6 +19,8 @@ from tfhooks.cost.layers import BACKWARD, FORWARD, Places
 from tfhooks.cost.ops import Op, Shape, as_shape, refined
 from tfhooks.cost.report import describe_uncounted, in_table_order
 from tfhooks.cost.rules import is_product
+from tfhooks.graph.ancestors import reach
+from tfhooks.graph.gradients import is_gradient
 
 _FED = re.compile(r"_(?:arg|recv)_(.+?)_0(?:_\d+)?$")
 _GPU = re.compile(r"gpu:\d+", re.IGNORECASE)
@@ -182,7 +183,7 @@ def _attribute(
     for time in times:
         op = by_name.get(layers.as_inlined(time.name))
         if op is None:
-            phase = BACKWARD if layers.is_gradient(time.name) else FORWARD
+            phase = BACKWARD if is_gradient(time.name) else FORWARD
             yield places.of_name(time.name), phase, time.micros
         else:
             op = _product_fused_into(op, ran) if time.is_fused_product else op

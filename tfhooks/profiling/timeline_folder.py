@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import os
 import re
 import time
@@ -16,6 +17,7 @@ from tfhooks.profiling.layer_table import LayerTable
 
 _EVENTS = "events.out.tfevents."
 _OUR_EVENTS = re.compile(r"events\.out\.tfevents\.[\d.]+\.timeline-([\d-]+)")
+_LANES_PER_DEVICE = 100_000
 _SUBFOLDER = "timelines"
 _FILES = ("timeline-{}.json", "layers-{}.txt", "layers-{}.csv")
 
@@ -39,8 +41,13 @@ class TimelineFolder:
         self, label: str, metadata: tf.RunMetadata, graph: tf.GraphDef, *, show_memory: bool
     ) -> None:
         self._write_events(label, metadata, graph)
-        trace = chrome_trace(metadata.step_stats, show_memory=show_memory)
-        write_atomically(self.timeline(label), trace)
+        trace = json.loads(chrome_trace(metadata.step_stats, show_memory=show_memory))
+        # Each device's lanes are numbered from 0. Perfetto takes these for thread ids, which it
+        # expects to be unique and 0 to mean the process's own, and drops the ops that then overlap.
+        for event in trace["traceEvents"]:
+            if "tid" in event:
+                event["tid"] += (event["pid"] + 1) * _LANES_PER_DEVICE
+        write_atomically(self.timeline(label), json.dumps(trace))
         self._remove_old()
 
     def write_table(self, label: str, table: LayerTable) -> None:

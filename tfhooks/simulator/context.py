@@ -10,8 +10,8 @@ from typing import Iterator
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat import enable_estimator
+from tfhooks.compat.graphs import graph_for_runtime
 from tfhooks.compat.session import config_of
-from tfhooks.compat.xla import graph_for_runtime
 from tfhooks.core.arguments import whole_number
 from tfhooks.simulator.lowering import is_tpu_graph, lower
 

@@ -12,8 +12,8 @@ from typing import Mapping
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat import graphs
+from tfhooks.graph.nodes import Body, after, callees, producer, type_list
 from tfhooks.simulator import variables
-from tfhooks.simulator.nodes import Body, after, callees, producer, type_list
 from tfhooks.simulator.queues import COLLECTIVES, DEQUEUES, ENQUEUES, Queues
 
 _DO_NOTHING = ("ShutdownDistributedTPU", "TPUReplicateMetadata")

@@ -7,7 +7,7 @@ from typing import Callable, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.simulator.nodes import Body, after, type_list
+from tfhooks.graph.nodes import Body, after, type_list
 
 ENQUEUES = ("InfeedEnqueueTuple", "OutfeedEnqueueTuple")
 DEQUEUES = ("InfeedDequeueTuple", "OutfeedDequeueTuple")

@@ -13,7 +13,7 @@ from typing import Iterable, Sequence
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat import graphs
-from tfhooks.simulator.nodes import Body, after, producer
+from tfhooks.graph.nodes import Body, after, producer
 
 _READERS = {
     "ReadVariableOp",

@@ -13,7 +13,7 @@ from typing import Any, Iterator, NamedTuple
 
 from absl import flags
 
-from tfhooks.core.places import is_users_file
+from tfhooks.graph.places import is_users_file
 
 _UNBOUND = object()
 _MOST_ITEMS = 1000  # A larger container holds data, and its items are not looked into.

@@ -2,9 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
+
+
+class Reference(NamedTuple):
+    """An input: "a" or "a:1" in a graph, "a:output:1" in a function, "^a" in either."""
+
+    node: str
+    output: str
+    position: int | None  # None for a control input.
+
+
+def parse(reference: str) -> Reference:
+    if reference.startswith("^"):
+        return Reference(reference[1:], "", None)
+    node, *rest = reference.split(":")
+    return Reference(node, rest[0] if len(rest) == 2 else "", int(rest[-1]) if rest else 0)
 
 
 def producer(reference: str) -> str:
@@ -54,3 +69,11 @@ class Body:
         """Adds a node. Returns a reference to its `output`, which only a function spells out."""
         self._nodes.add(name=name, op=op, input=inputs, attr=attrs, device=self._device)
         return f"{name}:{output}:0" if self._is_function else name
+
+
+def dtypes_of(attr: Callable[[str], tf.AttrValue], argument: Any) -> list[int]:
+    """The dtypes of the tensors that make up one output in a signature, given a node's `attr`."""
+    if argument.type_list_attr:
+        return list(attr(argument.type_list_attr).list.type)
+    dtype = attr(argument.type_attr).type if argument.type_attr else argument.type
+    return [dtype] * (attr(argument.number_attr).i if argument.number_attr else 1)

@@ -1,16 +1,58 @@
-"""What a fetch needs and does: whether it trains, and whether it is the same on every core."""
+"""Which ops update variables, and which fetches therefore train."""
 
 from __future__ import annotations
 
-from typing import Any, Container, Iterable, Mapping
+import functools
+import re
+from typing import Any, Mapping
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.graphs import outside
-from tfhooks.core.reach import reach
-from tfhooks.cost.layers import is_gradient
+from tfhooks.graph.ancestors import handle_of, needed_by, reach
+from tfhooks.graph.gradients import is_gradient
+from tfhooks.graph.tensors import is_variable
 
+# An accumulator is where SyncReplicasOptimizer's workers apply their gradients.
+_APPLIES = re.compile(r"(Resource)?(Sparse)?(Accumulator)?Apply\w+")
+_ASSIGNS = re.compile(
+    r"Assign\w*"
+    r"|(Resource)?(Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)|StridedSliceAssign|CountUpTo)"
+)
 _REMEMBERED = 64
+
+
+@functools.lru_cache(maxsize=None)
+def is_update(op_type: str) -> bool:
+    """Whether an op of this type changes the variable, or accumulator, that is its first input.
+
+    >>> is_update("ScatterNdAdd"), is_update("ScatterNd")
+    (True, False)
+    """
+    return applies_gradient(op_type) or _ASSIGNS.fullmatch(op_type) is not None
+
+
+def applies_gradient(op_type: str) -> bool:
+    """Whether this is one of the updates that TensorFlow has for its optimizers."""
+    return _APPLIES.fullmatch(op_type) is not None
+
+
+def trains(fetch: Any) -> bool:
+    """Whether running this computes gradients, applies them or moves the global step."""
+    return any(
+        is_gradient(op.name) or applies_gradient(op.type) or _moves_the_step(op)
+        for op in needed_by([fetch])
+    )
+
+
+def leaves_out_the_step(part: Any, whole: Any) -> bool:
+    """Whether running `whole` updates the global step with an op that `part` does not run."""
+    if part is whole:
+        return False
+    return any(map(_moves_the_step, needed_by([tf.group(whole)], needed_by([tf.group(part)]))))
+
+
+def _moves_the_step(op: tf.Operation) -> bool:
+    return is_update(op.type) and handle_of(op) is tf.train.get_global_step(op.graph).op
 
 
 class TrainingRuns:
@@ -40,42 +82,10 @@ class TrainingRuns:
         return [op for op in ops if isinstance(op, tf.Operation)]
 
 
-def leaves_out_the_step(part: Any, whole: Any) -> bool:
-    """Whether `whole` has an update of the global step that `part` lacks."""
-    if part is whole:
-        return False
-    step = tf.train.get_global_step().op
-    rest = needed_by([tf.group(whole)], known=needed_by([tf.group(part)]))
-    return any(_assigns_to(op, step) for op in rest)
-
-
-def needed_by(fetches: Iterable[Any], known: Container[tf.Operation] = ()) -> set[tf.Operation]:
-    """The ops that these tensors or ops need, their own included, up to the `known` ones."""
-
-    def unknown(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
-        return [op for op in ops if op not in known]
-
-    start = unknown(getattr(fetch, "op", fetch) for fetch in fetches)
-    return reach(start, lambda op: unknown([*op.control_inputs, *(each.op for each in op.inputs)]))
-
-
 def _ungrouped(ops: list[tf.Operation]) -> set[tf.Operation]:
     """Two `tf.group`s of the same updates are the same train op."""
     members = [_ungrouped(op.control_inputs) if op.type == "NoOp" else set() for op in ops]
     return {member for op, inner in zip(ops, members) for member in inner or [op]}
-
-
-def trains(fetch: Any) -> bool:
-    """Whether running this computes gradients, applies an update or moves the global step."""
-    step = tf.train.get_global_step(fetch.graph).op
-    return any(
-        is_gradient(op.name) or "Apply" in op.type or _assigns_to(op, step)
-        for op in needed_by([fetch])
-    )
-
-
-def _assigns_to(op: tf.Operation, variable: tf.Operation) -> bool:
-    return op.type.startswith("Assign") and op.inputs[0].op is variable
 
 
 def own_to_each_core(values: Mapping[str, Any]) -> list[str]:
@@ -97,18 +107,8 @@ def own_to_each_core(values: Mapping[str, Any]) -> list[str]:
     }
 
     def reads_a_total(value: Any) -> bool:
-        tensor = value.read_value() if hasattr(value, "read_value") else value
+        tensor = value.read_value() if is_variable(value) else value
         reads = (op for op in reach([tensor.op], sources) if op.type == "ReadVariableOp")
         return any(handle_of(op) in totals for op in reads)
 
     return [name for name, value in values.items() if totals and reads_a_total(value)]
-
-
-def handle_of(op: tf.Operation) -> tf.Operation:
-    """The op behind the variable that `op` uses, from outside any loop."""
-    tensor = op.inputs[0]
-    while True:
-        tensor = outside(tensor)
-        if tensor.op.type not in ("Enter", "Identity", "Switch"):
-            return tensor.op
-        tensor = tensor.op.inputs[0]

@@ -1,0 +1,56 @@
+"""Where a tensor comes from: the ops that it needs, the tensor that it copies, its variable."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Container, Iterable, TypeVar
+
+import tensorflow.compat.v1 as tf
+
+from tfhooks.compat.graphs import outside
+
+Node = TypeVar("Node")
+
+_COPIES = ("Cast", "Identity", "Reshape", "Squeeze")
+_PASS_A_VARIABLE_ON = ("Enter", "Identity", "RefEnter", "RefSwitch", "Switch")
+
+
+def reach(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """`start`, and every node that `neighbours` leads to from there."""
+    found = set(start)
+    pending = list(found)
+    while pending:
+        for node in neighbours(pending.pop()):
+            if node not in found:
+                found.add(node)
+                pending.append(node)
+    return found
+
+
+def needed_by(fetches: Iterable[Any], known: Container[tf.Operation] = ()) -> set[tf.Operation]:
+    """The ops that fetching these would run. The search does not go past a `known` op."""
+
+    def unknown(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
+        return [op for op in ops if op not in known]
+
+    start = unknown(getattr(fetch, "op", fetch) for fetch in fetches)
+    return reach(start, lambda op: unknown([*op.control_inputs, *(each.op for each in op.inputs)]))
+
+
+def source_of(value: Any) -> Any:
+    """The tensor that `value` is a copy, a cast or a reshaping of, or else `value` itself.
+
+    Scripts name a tensor for a hook with `tf.identity`, and reshape it for a host_call.
+    """
+    while isinstance(value, tf.Tensor) and value.op.type in _COPIES:
+        value = value.op.inputs[0]
+    return value
+
+
+def handle_of(op: tf.Operation) -> tf.Operation:
+    """The op that defines the variable which `op` reads or updates, even from inside a loop."""
+    tensor = op.inputs[0]
+    while True:
+        tensor = outside(tensor)
+        if tensor.op.type not in _PASS_A_VARIABLE_ON:
+            return tensor.op
+        tensor = tensor.op.inputs[0]
