@@ -21,6 +21,7 @@ LAYERS = [
     {"hooks", "debug", "keras"},
     {"instrumentation", "stopping", "simulator"},
     {"check", "testing"},
+    {"script"},
     {"cli"},
     {"__main__"},
 ]

@@ -271,7 +271,7 @@ def test_what_builds_only_for_a_cpu_is_a_problem(script, message, capsys):
         ("plain().train(input_fn)", "", "a plain Estimator"),
         ("on_tpu(False).train(input_fn)", "", "use_tpu=False"),
         ("on_tpu().evaluate(input_fn, 1); open('results', 'w')", "", "evaluate() before train()"),
-        ("on_tpu().predict(input_fn); open('results', 'w')", "", "predict() before train()"),
+        ("list(on_tpu().predict(input_fn)); open('results', 'w')", "", "predict() before train()"),
     ],
 )
 def test_a_check_that_cannot_run_says_why(script, model, message, capsys):

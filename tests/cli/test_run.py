@@ -216,11 +216,11 @@ def test_the_users_own_hook_and_writer_are_used(monkeypatch, capsys):
     for flag, message in [
         ("--hook mine:End", "It has: Ends, printer."),
         ("--hook mine:printer", "and not a SessionRunHook."),
-        ("--writer nine:printer", "No module named 'nine'"),
+        ("--writer nine:printer", 'no module "nine". Put it beside the script.'),
         ("--writer mine", "give MODULE:NAME, as in my_module:make_writer."),
         ("--patience 2", "--patience does nothing without --best."),
     ]:
-        assert run(flag, "raise AssertionError") == 2
+        assert run(flag, "plain().train(lambda: 1 / 0)") == 2
         assert capsys.readouterr().err.strip().endswith(message)
 
 

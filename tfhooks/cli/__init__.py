@@ -6,8 +6,8 @@ import importlib
 import sys
 from typing import Sequence
 
-from tfhooks.cli.errors import EXIT_COULD_NOT_RUN, CommandError
 from tfhooks.cli.parser import parse
+from tfhooks.script.errors import EXIT_COULD_NOT_RUN, CommandError
 
 __all__ = ["main"]
 
@@ -15,8 +15,8 @@ __all__ = ["main"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit code. A script's own exit or error passes through."""
     try:
-        arguments = parse(sys.argv[1:] if argv is None else argv)
-        if arguments.command != "report":
+        arguments = parse(sys.argv[1:] if argv is None else argv, owns_process=argv is None)
+        if arguments.command not in ("report", "run"):
             _load_tensorflow(with_estimator=arguments.command != "repair-profile")
         command = importlib.import_module(f"tfhooks.cli.{arguments.command.replace('-', '_')}")
         return command.main(arguments)

@@ -8,12 +8,12 @@ from typing import List, Optional
 from tfhooks.check.findings import Call, Finding
 from tfhooks.check.hooks import HookInspection
 from tfhooks.check.job import find_faults
-from tfhooks.cli.errors import CommandError, refusing
 from tfhooks.cli.examine import Examination
 from tfhooks.compat.estimator import is_tpu_estimator, uses_tpu
 from tfhooks.compat.job import EVAL, PREDICT, TRAIN, Job
 from tfhooks.compat.xla import can_compile
 from tfhooks.core.hardware import device_named
+from tfhooks.script.errors import CommandError, refusing
 
 Findings = Optional[List[Finding]]  # None for a call that does not use the TPU.
 _WORDS = {TRAIN: "training", EVAL: "evaluation", PREDICT: "prediction"}

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import itertools
+import linecache
 import os
+import re
 import sys
 import tempfile
 import traceback
 from typing import Any, Callable, Generic, NoReturn, TypeVar
 
 from tfhooks.check.findings import Call
-from tfhooks.cli.errors import EXIT_COULD_NOT_RUN, CommandError
-from tfhooks.cli.script import Script, simulated_tpu
 from tfhooks.compat.dry_run import without_effects
 from tfhooks.compat.estimator import (
     DEFAULT_CORES,
-    calls_through,
-    methods_replaced,
     model_dir_moved,
     uses_tpu,
 )
 from tfhooks.compat.job import EVAL, PREDICT, TRAIN, running_eval_spec
 from tfhooks.compat.simulation import usual_tpu
+from tfhooks.graph.places import place_in
+from tfhooks.script import interceptor, runner
+from tfhooks.script.errors import EXIT_COULD_NOT_RUN, CommandError
+from tfhooks.script.runner import Script
+from tfhooks.script.tpu import simulated_tpu
 
 Result = TypeVar("Result")
 
 _MODES = {"evaluate": EVAL, "predict": PREDICT}
-_EXPORTS = ["export_saved_model", "export_savedmodel"]
 
 
 class _ScriptEnded(BaseException):
@@ -62,8 +66,7 @@ class Examination(Generic[Result]):
 
     def run(self) -> int:
         ending = "ended"
-        replaced = methods_replaced([*_MODES, *_EXPORTS], self._other_call)
-        with simulated_tpu(DEFAULT_CORES), calls_through("train", self._train), replaced:
+        with self._script.as_main(), simulated_tpu(DEFAULT_CORES), interceptor.intercepting(self):
             try:
                 with self._redirected, self._dry_run, contextlib.suppress(_ScriptEnded):
                     self._redirected.enter_context(contextlib.redirect_stdout(sys.stderr))
@@ -86,30 +89,35 @@ class Examination(Generic[Result]):
         sys.stderr.flush()
         return self._conclude(self)
 
-    def _train(
-        self,
-        _: Any,
-        estimator: Any,
-        input_fn: Any,
-        hooks: Any = None,
-        steps: int | None = None,
-        max_steps: int | None = None,
-        saving_listeners: Any = None,
-    ) -> Any:
+    def train(self, call: interceptor.Call) -> Any:
+        estimator, given = call.estimator, call.arguments
         if self._is_over or self.results:  # A `finally` block may train or evaluate again.
             self._end()
-        self._look_at(TRAIN, estimator, input_fn, hooks, steps or max_steps)
+        self._look_at(
+            TRAIN,
+            estimator,
+            given["input_fn"],
+            given["hooks"],
+            given["steps"] or given["max_steps"],
+        )
         spec = running_eval_spec()
         if self._all_modes and spec:
             self._look_at(EVAL, estimator, spec.input_fn, spec.hooks)
-        if spec or not (self._all_modes and self._script.mentions(r"\.(evaluate|predict)\(")):
+        if spec or not (self._all_modes and _mentions(r"\.(evaluate|predict)\(")):
             self._end()
         self._go_on()
         return estimator
 
-    def _other_call(
-        self, method: str, estimator: Any, input_fn: Any = None, *rest: Any, **more: Any
-    ) -> Any:
+    def evaluate(self, call: interceptor.Call) -> Any:
+        return self._other_call("evaluate", call)
+
+    def predict(self, call: interceptor.Call) -> Any:
+        return self._other_call("predict", call)
+
+    def export_saved_model(self, call: interceptor.Call) -> Any:
+        return self._other_call("export_saved_model", call)
+
+    def _other_call(self, method: str, call: interceptor.Call) -> Any:
         if not self.results and not self._is_over:
             self._error = CommandError(
                 f"The script called {method}() before train(), and was ended there, so that no "
@@ -117,10 +125,12 @@ class Examination(Generic[Result]):
             )
         if self._error or self._is_over or _MODES.get(method) in self.results:
             self._end()
-        if method in _EXPORTS:
+        if method not in _MODES:
             self._give_up("export its model")
         self._dry_run.close()
-        self._look_at(_MODES[method], estimator, input_fn, more.get("hooks", (*rest, (), ())[1]))
+        self._look_at(
+            _MODES[method], call.estimator, call.arguments["input_fn"], call.arguments["hooks"]
+        )
         self._go_on()
         return {} if method == "evaluate" else iter(())  # No number is made up.
 
@@ -159,7 +169,7 @@ class Examination(Generic[Result]):
         """
         self._is_over = True
         self._dry_run.close()
-        if not self._script.would_swallow_an_exit():
+        if not _would_swallow_an_exit():
             raise _ScriptEnded
         self._redirected.close()
         try:
@@ -169,3 +179,27 @@ class Examination(Generic[Result]):
             code = EXIT_COULD_NOT_RUN
         sys.stdout.flush()
         os._exit(code)
+
+
+def _would_swallow_an_exit() -> bool:
+    """Whether the running script is inside a `try` that catches everything, for good."""
+    return any(
+        node.lineno <= (frame.lineno or 0) < handler.lineno
+        and (handler.type is None or "BaseException" in ast.dump(handler.type))
+        and not any(isinstance(statement, ast.Raise) for statement in handler.body)
+        for frame in _frames_of_script()
+        for node in ast.walk(ast.parse("".join(linecache.getlines(frame.filename))))
+        if isinstance(node, ast.Try)
+        for handler in node.handlers
+    )
+
+
+def _mentions(pattern: str) -> bool:
+    """Whether one of the running script's own files on the stack has this in its source."""
+    files = {frame.filename for frame in _frames_of_script() if place_in([frame])}
+    return any(re.search(pattern, "".join(linecache.getlines(file))) for file in files)
+
+
+def _frames_of_script() -> list[traceback.FrameSummary]:
+    frames = reversed(traceback.extract_stack())
+    return list(itertools.takewhile(lambda frame: frame.filename != runner.__file__, frames))

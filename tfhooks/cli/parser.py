@@ -8,8 +8,8 @@ import math
 from typing import Any, NoReturn, Sequence
 
 import tfhooks
-from tfhooks.cli.errors import CommandError
-from tfhooks.cli.script import Script
+from tfhooks.script.errors import CommandError
+from tfhooks.script.runner import Script
 
 _SCRIPT = "(SCRIPT | -m MODULE) [ARGS...]"
 
@@ -24,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
         raise CommandError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
+def parse(argv: Sequence[str], *, owns_process: bool = False) -> argparse.Namespace:
     parser = _Parser(prog="tfhooks", description="Watch and check unedited Estimator scripts.")
     parser.add_argument("--version", action="version", version=f"tfhooks {tfhooks.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
@@ -48,7 +48,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         words = arguments.script[arguments.script[:1] == ["--"] :]
         if not words:
             command.error("give a script to run, or -m and a module")
-        arguments.script = Script(words[0], words[1:], is_module=arguments.is_module)
+        arguments.script = Script(
+            words[0], words[1:], is_module=arguments.is_module, owns_process=owns_process
+        )
     return arguments
 
 

@@ -7,13 +7,13 @@ import json
 
 from tfhooks.check.findings import Call
 from tfhooks.check.memory import memory_of
-from tfhooks.cli.errors import refusing
 from tfhooks.cli.examine import Examination
 from tfhooks.compat.estimator import build_training_graph
 from tfhooks.compat.job import TRAIN
 from tfhooks.core.hardware import device_named
 from tfhooks.cost.memory import StepMemory
 from tfhooks.cost.memory_report import as_json, details, summary
+from tfhooks.script.errors import refusing
 
 _USUAL_DEVICES = ["v2-8", "v3-8", "v4-8", "A100"]
 

@@ -6,8 +6,8 @@ import argparse
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.cli.errors import refusing
 from tfhooks.profiling.repair import repair_profiles
+from tfhooks.script.errors import refusing
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -7,12 +7,12 @@ import json
 import os
 import sys
 
-from tfhooks.cli.errors import refusing
 from tfhooks.compat.lazy import tf
 from tfhooks.files import is_local
 from tfhooks.report.plot import plot_runs
 from tfhooks.report.runs import Run
 from tfhooks.report.tables import describe_runs
+from tfhooks.script.errors import refusing
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -12,10 +12,10 @@ import tensorflow.compat.v1 as tf
 from absl import flags
 from tabulate import tabulate
 
-from tfhooks.cli.errors import CommandError, refusing
-from tfhooks.cli.script import simulated_tpu
 from tfhooks.hooks.logging import LoggingHook
 from tfhooks.host_call.builder import HostCallBuilder
+from tfhooks.script.errors import CommandError, refusing
+from tfhooks.script.tpu import simulated_tpu
 
 TOLERANCE = 1e-4
 _STEPS, _WINDOW, _LOOP, _RATE = 25, 10, 7, 0.05

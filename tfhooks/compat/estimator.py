@@ -1,4 +1,4 @@
-"""Estimator's private parts: its specs, its `model_fn`, its `train` and its graph.
+"""Estimator's private parts: its specs, its `model_fn` and its graph.
 
 Estimator is imported inside each function, because it may not exist before `enable_estimator()`.
 """
@@ -54,20 +54,6 @@ def loss_reduction() -> str:
     return estimator._get_loss_reduce_op_for_reporting().name.lower()
 
 
-def calls_through(name: str, stand_in: Callable[..., Any]) -> ContextManager[Any]:
-    """Each Estimator's method calls `stand_in(its real method, estimator, *its arguments)`.
-
-    Every alias and subclass, `TPUEstimator` and copies of its source included, ends up here.
-    """
-    real = getattr(tf.estimator.Estimator, name)
-
-    @functools.wraps(real)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return stand_in(functools.partial(real, self), self, *args, **kwargs)
-
-    return patched((tf.estimator.Estimator, name, method))
-
-
 def before_looks_at(folder: str, callback: Callable[[str], None]) -> ContextManager[None]:
     """A context that calls back, with the reason, before this thread looks for checkpoints there.
 
@@ -103,17 +89,6 @@ def before_looks_at(folder: str, callback: Callable[[str], None]) -> ContextMana
         watched(os, "listdir", lists, is_at()),
         watched(os, "scandir", lists, is_at()),
         watched(time, "sleep", "began to wait", lambda secs: secs >= 1),
-    )
-
-
-def methods_replaced(names: list[str], stand_in: Callable[..., Any]) -> ContextManager[None]:
-    """Each Estimator calls `stand_in(name, estimator, ...)` for these, and `predict` at once."""
-    return patched(
-        *(
-            (owner, name, lambda *args, _name=name, **kwargs: stand_in(_name, *args, **kwargs))
-            for owner in (tf.estimator.Estimator, tf.estimator.tpu.TPUEstimator)
-            for name in set(names) & set(vars(owner))
-        )
     )
 
 

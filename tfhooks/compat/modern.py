@@ -54,6 +54,14 @@ def enable_estimator() -> None:
     _restore_removed_modules()
 
 
+def attach_estimator() -> None:
+    """TensorFlow 1.15 has no `tf.estimator` if `tensorflow_estimator` was imported before it."""
+    import tensorflow.compat.v1 as tf
+
+    if not hasattr(tf, "estimator"):
+        tf.estimator = importlib.import_module("tensorflow_estimator").estimator
+
+
 def _find_packages(release: tuple[int, ...]) -> tuple[Path, Path]:
     requirements = {
         "tensorflow_estimator": "tensorflow-estimator==2.15.*",

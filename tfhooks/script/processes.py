@@ -1,0 +1,100 @@
+"""Gives a `Watcher` to a script's process, and to each that it starts with `multiprocessing`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import os
+import sys
+from typing import TYPE_CHECKING, Any, Callable
+
+from tfhooks.core.log import logger
+from tfhooks.core.patching import patched, wrapped_method
+from tfhooks.script.imports import when_imported, when_tensorflow_is_imported
+
+if TYPE_CHECKING:
+    from tfhooks.script.watcher import Watcher
+
+
+class WatchedProcess:
+    """This process, which is watched from its import of TensorFlow until `stack` is closed."""
+
+    def __init__(self, arguments: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+        self._arguments, self._stack = arguments, stack
+        self._watcher: Watcher | None = None
+        self._has_succeeded = self._has_relatives = False
+        stack.enter_context(when_tensorflow_is_imported(self._watch))
+        stack.enter_context(when_imported("multiprocessing.process", self._follow_children))
+        stack.enter_context(when_imported("multiprocessing.spawn", self._follow_spawning))
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self._note_relative, after_in_child=self._forget_parent)
+
+    def run(self, main: Callable[[], object]) -> None:
+        """Calls the script, or the function that a child process was started for."""
+        try:
+            main()
+        except SystemExit as stop:
+            self._end("ended", has_succeeded=not stop.code)
+            raise
+        except Exception:
+            self._end("raised an error", has_succeeded=False)
+            raise
+        self._end("ended", has_succeeded=True)
+
+    def conclude(self) -> None:
+        """Logs the closing summary. Call it once the process's threads have ended."""
+        if not self._has_succeeded:
+            return
+        # Where there are several processes, any of the others may have trained.
+        if not self._has_relatives and not (self._watcher and self._watcher.has_trained):
+            logger.warning("The script never trained an Estimator, so there was nothing to report.")
+        if self._watcher:
+            self._watcher.conclude()
+
+    def _watch(self) -> None:
+        from tfhooks.script.watcher import Watcher  # It imports TensorFlow.
+
+        self._watcher = Watcher(self._arguments)
+        self._stack.enter_context(self._watcher.watching())
+
+    def _end(self, how: str, *, has_succeeded: bool) -> None:
+        if self._watcher:
+            self._watcher.script_has(how)
+        self._has_succeeded = has_succeeded
+
+    def _note_relative(self) -> None:
+        self._has_relatives = True
+
+    def _forget_parent(self) -> None:
+        self._has_succeeded = False
+        if self._watcher:
+            self._watcher.start_afresh()
+
+    def _follow_children(self) -> None:
+        """With every start method, a child's life is one call of `_bootstrap`."""
+        base = sys.modules["multiprocessing.process"].BaseProcess
+        real = base._bootstrap
+
+        def bootstrap(process: Any, *args: Any, **kwargs: Any) -> int:
+            self._note_relative()
+            process.run = functools.partial(self.run, process.run)
+            exit_code = real(process, *args, **kwargs)
+            self.conclude()
+            return exit_code
+
+        self._stack.enter_context(patched((base, "_bootstrap", bootstrap)))
+
+    def _follow_spawning(self) -> None:
+        """A child that is not a fork unpickles this data before it imports the script."""
+
+        def prepare(real: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
+            self._note_relative()
+            return {**real(name), "tfhooks": self}
+
+        spawn = sys.modules["multiprocessing.spawn"]
+        self._stack.enter_context(wrapped_method(spawn, "get_preparation_data", prepare))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling this object watches the process that does so, for the rest of its life."""
+        return WatchedProcess, (self._arguments, contextlib.ExitStack())

@@ -1,0 +1,262 @@
+"""What `tfhooks run` adds to each `train` and `evaluate` of a script."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import logging
+import os
+import re
+from typing import Any, ContextManager, Iterator
+
+import tensorflow.compat.v1 as tf
+
+from tfhooks.checkpoints import checkpoint_step, skip_damaged_checkpoints
+from tfhooks.compat.estimator import model_fn_wrapped, uses_tpu
+from tfhooks.core.cluster import is_one_of_several
+from tfhooks.core.log import logger
+from tfhooks.core.records import EVAL_PREFIX
+from tfhooks.core.verdict import verdict
+from tfhooks.files import OUR_FOLDER, require_writable
+from tfhooks.hooks.signals import records_written_on_sigterm
+from tfhooks.hooks.stall import StallHook
+from tfhooks.hooks.timeline import TimelineHook
+from tfhooks.hooks.xprof import XProfHook
+from tfhooks.instrumentation.options import Options
+from tfhooks.instrumentation.values import RequestError
+from tfhooks.instrumentation.wrapper import wrap
+from tfhooks.profiling.remote import parse_addresses
+from tfhooks.script.errors import CommandError, refusing
+from tfhooks.script.interceptor import Call, intercepting
+from tfhooks.script.tpu import simulated_tpu
+from tfhooks.stopping.patience import Goal
+from tfhooks.stopping.script import MetricError, ScriptControl
+from tfhooks.writers.console import ConsoleWriter
+from tfhooks.writers.csv import CsvWriter
+from tfhooks.writers.delivery import Writer
+from tfhooks.writers.jsonl import JsonlWriter
+from tfhooks.writers.tensorboard import TensorBoardWriter
+from tfhooks.writers.trackers import MlflowWriter, WandbWriter
+
+_FILE_WRITERS: dict[str, Any] = {
+    "jsonl": JsonlWriter,
+    "csv": CsvWriter,
+    "tensorboard": TensorBoardWriter,
+}
+_TRACKERS: dict[str, Any] = {"mlflow": MlflowWriter, "wandb": WandbWriter}
+_STOCK_LINE = re.compile(r"(global_step|examples)/sec: \S+|loss = \S+, step = \d+( \(\S+ sec\))?")
+_WARM_UP_STEPS = 10
+_PROFILED_STEPS = 10
+
+
+class Watcher:
+    """Made once the script has imported TensorFlow. It is a handler for `intercepting`."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+        self._files = _file_writers(arguments)
+        with refusing(ImportError):
+            self._files += [kind() for name, kind in _TRACKERS.items() if getattr(arguments, name)]
+        self._users_hooks: list[tf.train.SessionRunHook] | None = None
+        self._tracing = _Tracing(arguments)
+        self._rounds = _Rounds()
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Forgets what has been trained so far. A forked child reports only its own trainings."""
+        arguments = self._arguments
+        self._rounds.control = _control(arguments)
+        self._options = Options(
+            [ConsoleWriter()],
+            every_n_steps=arguments.every,
+            every_n_secs=arguments.every_secs,
+            scalars=arguments.scalar,
+            batch_size=arguments.batch_size,
+            nan_guard=arguments.nan_guard,
+            progress_bar=True,
+            grad_norm=arguments.grad_norm,
+            tokens=arguments.tokens,
+            device=arguments.device,
+            steps_per_epoch=arguments.steps_per_epoch,
+            total_steps=arguments.total_steps,
+            save_on_sigterm=arguments.save_on_sigterm,
+        )
+
+    @property
+    def has_trained(self) -> bool:
+        return self._options.history.has_trained
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        arguments, tensorflow_log = self._arguments, logging.getLogger("tensorflow")
+        rounds = [self._rounds] if arguments.best or arguments.eval_every else []
+        with contextlib.ExitStack() as stack:
+            if arguments.simulate_tpu:
+                stack.enter_context(simulated_tpu(arguments.simulate_tpu, arguments.simulate_hosts))
+            stack.enter_context(intercepting(_SoundCheckpoints(), *rounds, self))
+            tensorflow_log.addFilter(_is_not_a_stock_line)
+            stack.callback(tensorflow_log.removeFilter, _is_not_a_stock_line)
+            yield
+
+    def script_has(self, how: str) -> None:
+        """Called after the script's last line, before its threads and exit handlers have ended."""
+        self._rounds.control.finish_training(how)
+
+    def conclude(self) -> None:
+        summary = self._rounds.control.summary()
+        records = [record for record in self._options.history.records.values() if record.rounds]
+        for record in records:
+            record.take_reading()
+            record.flush()
+            summary += [f"{record.model_dir}:"] * (len(records) > 1) + verdict(record.spent)
+        for line in summary:
+            logger.info("%s", line)
+
+    def train(self, call: Call) -> Any:
+        estimator, given = call.estimator, call.arguments
+        if self._arguments.simulate_tpu and not uses_tpu(estimator):
+            self._options.history.warn(
+                "--simulate-tpu has no effect: the script does not train a TPUEstimator with "
+                "use_tpu=True. Give it its own flag for that, such as --use_tpu."
+            )
+        hooks = [*(given["hooks"] or ()), *self._make_plugins()]
+        stock = [hook for hook in hooks if isinstance(hook, tf.train.LoggingTensorHook)]
+        hooks = [hook for hook in hooks if hook not in stock]
+        hooks += self._guards()
+        hooks += self._tracing.hooks(estimator, given["steps"], given["max_steps"])
+        instrumented = self._instrumented(estimator, stock)
+        with records_written_on_sigterm(), instrumented, refusing(RequestError):
+            return call.proceed(hooks=hooks)
+
+    def evaluate(self, call: Call) -> Any:
+        self._make_plugins()
+        with self._instrumented(call.estimator, []):
+            return call.proceed()
+
+    def _make_plugins(self) -> list[tf.train.SessionRunHook]:
+        """Makes the user's own writers and hooks the first time, and returns the hooks."""
+        if self._users_hooks is None:
+            self._files += [plugin.make() for plugin in self._arguments.writer]
+            self._users_hooks = [plugin.make() for plugin in self._arguments.hook]
+        return self._users_hooks
+
+    def _instrumented(self, estimator: Any, stock_hooks: list[Any]) -> ContextManager[None]:
+        options = dataclasses.replace(self._options, writers=self._writers(estimator.model_dir))
+        return model_fn_wrapped(estimator, lambda fn: wrap(fn, options, estimator, stock_hooks))
+
+    def _writers(self, model_dir: str) -> list[Writer]:
+        writers = [*self._options.writers, *self._files]
+        if self._arguments.tensorboard is None:
+            writers.append(TensorBoardWriter(os.path.join(model_dir, OUR_FOLDER)))
+        return writers
+
+    def _guards(self) -> list[tf.train.SessionRunHook]:
+        timeout, on_stall = self._arguments.stall_timeout, self._arguments.on_stall
+        return [StallHook(timeout, on_stall=on_stall or "log")] if timeout else []
+
+
+class _SoundCheckpoints:
+    """Has the first `train` in a folder resume from a checkpoint that is not damaged."""
+
+    def __init__(self) -> None:
+        self._checked: set[str] = set()
+
+    def train(self, call: Call) -> Any:
+        model_dir = call.estimator.model_dir
+        if model_dir not in self._checked and call.estimator.config.is_chief:
+            self._checked.add(model_dir)
+            with refusing(ValueError):
+                skip_damaged_checkpoints(model_dir)
+        return call.proceed()
+
+
+class _Rounds:
+    """Hands calls to a `ScriptControl`."""
+
+    control: ScriptControl
+
+    def train(self, call: Call) -> Any:
+        return self._hand_over(call, self.control.train)
+
+    def evaluate(self, call: Call) -> Any:
+        return self._hand_over(call, self.control.evaluate)
+
+    def _hand_over(self, call: Call, method: Any) -> Any:
+        def real(*values: Any) -> Any:
+            return call.proceed(**dict(zip(call.arguments, values)))
+
+        with refusing(MetricError):
+            return method(real, call.estimator, **call.arguments)
+
+
+def _control(arguments: argparse.Namespace) -> ScriptControl:
+    goal = None
+    if arguments.best:
+        metric, mode = arguments.best
+        goal = Goal(re.sub(f"^{EVAL_PREFIX}", "", metric), mode)
+    if (arguments.patience or arguments.eval_every) and is_one_of_several():
+        raise CommandError(
+            "--patience and --eval-every need a job in one process. In a cluster, give "
+            "tf.estimator.train_and_evaluate an EarlyStoppingHook."
+        )
+    return ScriptControl(goal, arguments.patience, arguments.eval_every)
+
+
+def _file_writers(arguments: argparse.Namespace) -> list[Writer]:
+    writers: list[Writer] = []
+    for name, kind in _FILE_WRITERS.items():
+        if getattr(arguments, name) is not None:
+            with refusing(OSError, ValueError, prefix=f"--{name}: "):
+                writer = kind(getattr(arguments, name))
+                writer.check()
+            writers.append(writer)
+    return writers
+
+
+def _is_not_a_stock_line(entry: logging.LogRecord) -> bool:
+    """Switching the stock hooks off instead would change the config that the script reads."""
+    is_a_hooks = os.path.basename(entry.pathname) in (
+        "basic_session_run_hooks.py",
+        "tpu_estimator.py",
+    )
+    return not (is_a_hooks and _STOCK_LINE.fullmatch(entry.getMessage()))
+
+
+class _Tracing:
+    """One timeline, and a profile of the steps after it, however often the script calls `train`."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._step, self._service = arguments.trace_step, arguments.profile_service
+        self._timeline, self._profile = arguments.timeline, arguments.profile
+        self._hooks: list[tf.train.SessionRunHook] | None = None
+        with refusing(OSError, RuntimeError, ValueError):
+            for folder in filter(None, (self._timeline, self._profile)):
+                require_writable(folder)
+            if self._service is not None:
+                parse_addresses(self._service, "--profile-service")
+            self._hooks_at(1)  # This checks their arguments before anything trains.
+
+    def hooks(self, estimator: Any, steps: int | None, max_steps: int | None) -> list[Any]:
+        if self._hooks is None and (self._timeline or self._profile):
+            done = checkpoint_step(estimator)
+            ahead = steps or (max_steps and max_steps - done)
+            if ahead is None or ahead > 0:
+                self._hooks = self._hooks_at(self._step or done + _warm_up(estimator, ahead))
+        return self._hooks or []
+
+    def _hooks_at(self, step: int) -> list[tf.train.SessionRunHook]:
+        hooks: list[tf.train.SessionRunHook] = []
+        if self._timeline:
+            hooks.append(TimelineHook(self._timeline, at_steps=[step]))
+        if self._profile:
+            window = {"start_step": step + 1, "num_steps": _PROFILED_STEPS}
+            hooks.append(XProfHook(self._profile, service_addr=self._service, **window))
+        return hooks
+
+
+def _warm_up(estimator: Any, steps_ahead: float | None) -> int:
+    """Enough steps to be past compilation, but no more than half of a short run."""
+    loop = estimator.config.tpu_config.iterations_per_loop if uses_tpu(estimator) else 1
+    steps = max(_WARM_UP_STEPS, loop) if isinstance(loop, int) else _WARM_UP_STEPS
+    return steps if steps_ahead is None else max(min(steps, int(steps_ahead) // 2), 1)
