@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import re
-from typing import Iterator, NamedTuple, Tuple
+from typing import Iterator, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -25,14 +25,9 @@ _CALLS = re.compile(r"(Stateless)?(If|Case|While)|(Stateful)?PartitionedCall")
 _Value = Tuple[str, str]
 
 
-class Update(NamedTuple):
-    """`op` is None where TensorFlow has not kept it."""
-
-    variable: str
-    op: tf.Operation | None
-
-
-def unshared_updates(computation: Computation, is_broadcast: bool) -> Iterator[Update]:
+def unshared_updates(
+    computation: Computation, is_broadcast: bool
+) -> Iterator[tuple[str, tf.Operation | None]]:
     """Each update of a trainable variable by what one core has computed from its own input."""
     flow = _Flow(computation)
     weights = computation.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
@@ -48,10 +43,10 @@ def unshared_updates(computation: Computation, is_broadcast: bool) -> Iterator[U
             updates.append((scope, node, variable[1], values))
         else:  # Such as an accumulator, which passes a gradient on.
             flow.connect(values, [variable])
-    own = flow.reached_by(own_inputs + ([] if is_broadcast else flow.infeed))
+    own = reach(own_inputs + ([] if is_broadcast else flow.infeed), flow.users.__getitem__)
     for scope, node, name, values in updates:
         if own.intersection(values):
-            yield Update(name, scope.operation(node))
+            yield name, scope.operation(node)
 
 
 class _Flow:
@@ -60,7 +55,7 @@ class _Flow:
     def __init__(self, computation: Computation) -> None:
         self.writes: list[tuple[Scope, tf.NodeDef, _Value, list[_Value]]] = []
         self.infeed: list[_Value] = []
-        self._users: dict[_Value, list[_Value]] = collections.defaultdict(list)
+        self.users: dict[_Value, list[_Value]] = collections.defaultdict(list)
         self._origins: dict[_Value, _Value] = {}
         outermost, *functions = computation.scopes
         self._functions = {scope.function.signature.name: scope for scope in functions}
@@ -68,16 +63,13 @@ class _Flow:
 
     def connect(self, sources: list[_Value], results: list[_Value]) -> None:
         for source in sources:
-            self._users[source] += results
+            self.users[source] += results
 
     def origin_of(self, value: _Value) -> _Value:
         """The value before it was handed into loops, branches and functions."""
         while value in self._origins:
             value = self._origins[value]
         return value
-
-    def reached_by(self, values: list[_Value]) -> set[_Value]:
-        return reach(values, self._users.__getitem__)
 
     def _hand_on(self, sources: list[_Value], copies: list[_Value]) -> None:
         for source, copy in zip(sources, copies):

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.check.computation import Computation, Scope
 from tfhooks.compat import graphs, xla
-from tfhooks.graph.nodes import Body, after, producer, type_list
+from tfhooks.graph.nodes import Body, after, producer
 
 # Names repeat between functions, so each carries its scope's number, for errors to be traced.
 _NODE_IN_ERROR = re.compile(r"(?:\{\{node [^}]*|for ')scope_(\d+)/([^}']+)")
@@ -66,7 +66,9 @@ class Program:
         names = self._add_nodes(body, scope, 0)
         results = [(names(each.input[0]), each.attr["T"]) for each in self._computation.results]
         if not self._machine_code:
-            stop = after([_stop(body, after(value for value, _ in results))])
+            # XLA refuses an op whose shape it cannot know when it compiles.
+            shape = _unknown(body, f"{_STOP}/shape", tf.int32, [1], *after(v for v, _ in results))
+            stop = after([_random(body, _STOP, shape)])
             results = [
                 (body.add(f"{_STOP}/result_{index}", "Identity", [value, *stop], T=dtype), dtype)
                 for index, (value, dtype) in enumerate(results)
@@ -95,7 +97,7 @@ class Program:
                 _unfilled(body, f"{op.name}/value_{tensor.value_index}", tensor.dtype, tensor.shape)
                 for tensor in op.outputs
             ]
-            types = type_list(tensor.dtype.as_datatype_enum for tensor in op.outputs)
+            types = [tensor.dtype.as_datatype_enum for tensor in op.outputs]
             body.add(op.name, "IdentityN", values, T=types)
 
     def _add_nodes(self, body: Body, scope: Scope, number: int) -> Callable[[str], str]:
@@ -145,31 +147,25 @@ def _past_switch(body: Body, scope: Scope, name: str, old: str, new: str) -> str
     return new
 
 
-def _stop(body: Body, waits_for: list[str]) -> str:
-    """An op whose shape is unknown when it is compiled, which XLA refuses."""
-    shape = _unknown(body, f"{_STOP}/shape", tf.int32, [1], *waits_for)
-    return _random(body, _STOP, shape)
-
-
 def _unknown(body: Body, name: str, dtype: tf.DType, sizes: list[int], *waits_for: str) -> str:
     """A value that the compiler cannot work out beforehand."""
     if dtype in (tf.resource, tf.string, tf.variant):  # Only other stubs can use these.
-        return _constant(body, name, "", tf.string, *waits_for)
-    shape = _constant(body, f"{name}/shape", sizes, tf.int32, *waits_for)
+        return body.constant(name, "", tf.string, *waits_for)
+    shape = body.constant(f"{name}/shape", sizes, tf.int32, *waits_for)
     value = _random(body, f"{name}/random", shape)
-    return body.add(name, "Cast", [value], "y", SrcT=_type(tf.float32), DstT=_type(dtype))
+    return body.add(name, "Cast", [value], "y", SrcT=tf.float32, DstT=dtype)
 
 
 def _random(body: Body, name: str, shape: str) -> str:
-    return body.add(name, "RandomUniform", [shape], T=_type(tf.int32), dtype=_type(tf.float32))
+    return body.add(name, "RandomUniform", [shape], T=tf.int32, dtype=tf.float32)
 
 
 def _variable(body: Body, name: str, dtype: tf.DType, shape: tf.TensorShape) -> str:
     """Writes a variable, and returns the node that gives it a value."""
-    attrs = {"shape": tf.AttrValue(shape=shape.as_proto()), "dtype": _type(dtype)}
-    body.add(name, "VarHandleOp", shared_name=tf.AttrValue(s=name.encode()), **attrs)
+    attrs = {"shape": tf.AttrValue(shape=shape.as_proto()), "dtype": dtype}
+    body.add(name, "VarHandleOp", shared_name=name, **attrs)
     value = _unfilled(body, f"{name}/value", dtype, shape)
-    return body.add(f"{name}/set", "AssignVariableOp", [name, value], dtype=_type(dtype))
+    return body.add(f"{name}/set", "AssignVariableOp", [name, value], dtype=dtype)
 
 
 def _unfilled(body: Body, name: str, dtype: tf.DType, shape: tf.TensorShape) -> str:
@@ -177,20 +173,11 @@ def _unfilled(body: Body, name: str, dtype: tf.DType, shape: tf.TensorShape) -> 
     if dtype != tf.float32:
         sizes = tf.TensorShape(_dimensions(shape)).as_proto()
         zeros = {"dtype": dtype.as_datatype_enum, "tensor_shape": sizes}
-        return body.add(name, "Const", dtype=_type(dtype), value=tf.AttrValue(tensor=zeros))
-    dimensions = _constant(body, f"{name}/shape", _dimensions(shape), tf.int32)
-    return body.add(name, "Empty", [dimensions], dtype=_type(dtype))
+        return body.add(name, "Const", dtype=dtype, value=tf.AttrValue(tensor=zeros))
+    dimensions = body.constant(f"{name}/shape", _dimensions(shape), tf.int32)
+    return body.add(name, "Empty", [dimensions], dtype=dtype)
 
 
 def _dimensions(shape: tf.TensorShape) -> list[int]:
     """The shape, with a guess for whatever is unknown."""
     return [1 if size is None else size for size in shape.as_list()] if shape else []
-
-
-def _constant(body: Body, name: str, value: object, dtype: tf.DType, *inputs: str) -> str:
-    tensor = tf.AttrValue(tensor=tf.make_tensor_proto(value, dtype))
-    return body.add(name, "Const", inputs, dtype=_type(dtype), value=tensor)
-
-
-def _type(dtype: tf.DType) -> tf.AttrValue:
-    return tf.AttrValue(type=dtype.as_datatype_enum)

@@ -27,11 +27,8 @@ autograph.CONVERSION_RULES = (
 
 # The module and the name of the function that every version of `tf.gradients` calls.
 GRADIENTS_FUNCTION = (gradients_util, "_GradientsHelper")
-
-
-def inside_function() -> bool:
-    """Whether a `tf.function` is being traced. TensorFlow 1.15 has no public name for this."""
-    return ops.inside_function()
+# Whether a `tf.function` is being traced. TensorFlow 1.15 has no public name for this.
+inside_function = ops.inside_function
 
 
 def in_tpu_loop() -> bool:
@@ -124,7 +121,7 @@ def tpu_computation(node: tf.NodeDef) -> bytes | None:
     return node.attr["_tpu_replicate"].s if "_tpu_replicate" in node.attr else None
 
 
-def replicas_by_place(metadata: tf.NodeDef, cores_a_host: int) -> dict[tuple[int, int], int]:
+def replicas_by_place(metadata: tf.NodeDef, cores_per_host: int) -> dict[tuple[int, int], int]:
     """The replica on each (task, ordinal), from a `TPUReplicateMetadata`."""
     places = list(range(metadata.attr["num_replicas"].i))
     assignment = metadata.attr["device_assignment"].list.i
@@ -135,7 +132,7 @@ def replicas_by_place(metadata: tf.NodeDef, cores_a_host: int) -> dict[tuple[int
             for each in (list(topology.device_coordinates), list(assignment))
         )
         places = [devices.index(coordinates) for coordinates in replicas]
-    return {divmod(place, cores_a_host): replica for replica, place in enumerate(places)}
+    return {divmod(place, cores_per_host): replica for replica, place in enumerate(places)}
 
 
 def recorded_shapes(node: tf.NodeDef) -> Any:

@@ -28,7 +28,7 @@ from tfhooks.core.patching import patched
 # After the input or the host_call fails, hooks get this long to collect what the cores sent.
 _GRACE_SECS = 0.5
 _CLOSE_SECS = 10.0
-_CORES_A_HOST = 8
+_CORES_PER_HOST = 8
 
 
 def tpu_system(cores: int, hosts: int) -> ContextManager[None]:
@@ -76,7 +76,7 @@ def tpu_system(cores: int, hosts: int) -> ContextManager[None]:
 
 def usual_tpu(cores: int) -> ContextManager[None]:
     """As `tpu_system`, with the 8 cores that each host of a v2, v3 or v4 pod has."""
-    return tpu_system(cores, 1 if cores % _CORES_A_HOST else cores // _CORES_A_HOST)
+    return tpu_system(cores, 1 if cores % _CORES_PER_HOST else cores // _CORES_PER_HOST)
 
 
 def _metadata(cores: int, hosts: int, job: str | None) -> Any:

@@ -9,16 +9,7 @@ from __future__ import annotations
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfhooks.cost.ops import (
-    Contents,
-    Op,
-    Shape,
-    Value,
-    as_shape,
-    either,
-    is_known,
-    refined,
-)
+from tfhooks.cost.ops import Contents, Op, Shape, Value, as_shape, either, is_known, refined
 
 _HANDLES = {tf.resource.as_datatype_enum, tf.variant.as_datatype_enum}
 # The position of the input that holds: the length; one item; many items along its first axis.

@@ -7,14 +7,13 @@ import gc
 import re
 from typing import Any, Callable, Collection, Iterator
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.estimator import build_training_graph, train_batch_size
 from tfhooks.core.arguments import whole_number
 from tfhooks.cost.inputs import with_batch_size
 from tfhooks.cost.layers import FORWARD, Places
-from tfhooks.cost.ops import VARIABLES, Op, as_shape, is_known
+from tfhooks.cost.ops import VARIABLES, Op, as_shape, is_known, product
 from tfhooks.cost.report import FlopReport
 from tfhooks.cost.step import find_step
 from tfhooks.cost.tally import tally
@@ -154,4 +153,4 @@ def _read_by_model(step: dict[Op, str]) -> dict[str, int]:
         and tf.as_dtype(op.attr("dtype").type).is_floating
         and "/replica_" not in op.name
     }
-    return {name: int(np.prod(shapes[name])) for name in sorted(shapes) if is_known(shapes[name])}
+    return {name: product(shapes[name]) for name in sorted(shapes) if is_known(shapes[name])}

@@ -25,7 +25,7 @@ from tfhooks.cost.count import as_graph, count_step
 from tfhooks.cost.inputs import with_batch_size
 from tfhooks.cost.layers import FORWARD
 from tfhooks.cost.memory_report import ACTIVATIONS, STATE, WEIGHTS, Held, MemoryReport
-from tfhooks.cost.ops import VARIABLES, Op, Value, as_shape, is_known
+from tfhooks.cost.ops import VARIABLES, Op, Value, as_shape, is_known, product
 from tfhooks.graph.batch import find_batch_size, replicas_in
 from tfhooks.graph.places import place_of
 
@@ -251,7 +251,7 @@ def _padded_axes(op: Op) -> _Axes:
 @functools.lru_cache(maxsize=4096)
 def _size(shape: tuple[int, ...], dtype: int, padded: _Axes | None) -> int:
     """In bytes. Of the layouts that `padded` allows, the compiler is taken to pick the smallest."""
-    size = functools.reduce(int.__mul__, shape, tf.as_dtype(dtype).size)
+    size = product(shape) * tf.as_dtype(dtype).size
     if not padded or len(shape) < 2 or not size:
         return size
     one, others = shape[padded.one], shape[:-1] if padded.other is None else [shape[padded.other]]

@@ -5,11 +5,9 @@ from __future__ import annotations
 import collections
 from typing import Any, Callable, NamedTuple
 
-from tabulate import tabulate
-
 from tfhooks.core.hardware import GIB, Device
 from tfhooks.cost.layers import Scopes
-from tfhooks.cost.report import in_table_order, layer_namer
+from tfhooks.cost.report import as_table, in_table_order, layer_namer
 
 KINDS = ("weights", "optimizer", "activations")
 WEIGHTS, STATE, ACTIVATIONS = KINDS
@@ -105,8 +103,8 @@ def details(report: MemoryReport) -> str:
     ]
     headers = ["largest tensors", "MiB", "padding", "such as"]
     tables = [
-        _table([f"MiB a core on {report.device}", *KINDS], rows, "lrrr"),
-        _table(headers, tensors, "lrrl"),
+        as_table([f"MiB a core on {report.device}", *KINDS], rows),
+        as_table(headers, tensors, left=(0, 3)),
     ]
     if report.padding:
         share = report.padding / report.memory["total"]
@@ -130,7 +128,7 @@ def summary(reports: list[MemoryReport], steps: int | None = None) -> str:
         ]
         for each in reports
     ]
-    lines = [_table(headers + ["least job"] * bool(steps), rows, "lrrrlrrr"), ""]
+    lines = [as_table(headers + ["least job"] * bool(steps), rows, left=(0, 4)), ""]
     lines.append(
         f"Memory is an estimate, usually within {ERROR:.0%}. Times are floors, at the peak FLOP/s."
     )
@@ -153,11 +151,6 @@ def as_json(report: MemoryReport, steps: int | None) -> dict[str, Any]:
 
 def in_gib(size: int) -> str:
     return f"{size / GIB:,.2f} GiB"
-
-
-def _table(headers: list[str], rows: list[Any], sides: str) -> str:
-    alignment = ["left" if side == "l" else "right" for side in sides[: len(headers)]]
-    return tabulate(rows, headers, colalign=alignment, disable_numparse=True) if rows else ""
 
 
 def _mib(size: int) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import defaultdict
 from typing import Any, Callable, Iterable, Iterator, Optional, Sequence, Tuple
 
@@ -164,3 +166,8 @@ def either(source: Op, options: Sequence[Value]) -> Value:
         if value.contents is None or value.contents.item is None:
             value.contents = other.contents or value.contents
     return value
+
+
+def product(sizes: Iterable[int]) -> int:
+    """Unlike NumPy's, it cannot overflow."""
+    return functools.reduce(operator.mul, sizes, 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, Container, Iterable, NamedTuple
 
 from tabulate import tabulate
 
@@ -132,15 +132,11 @@ def as_json(report: FlopReport, depth: int | None) -> dict[str, Any]:
 def _table(report: FlopReport, depth: int | None) -> str:
     rows = {name: list(each.values()) for name, each in layers_of(report, depth).items()}
     rows["(total)"] = [report.parameters, report.forward, report.backward, report.total]
-    text = tabulate(
-        [
-            [layer, *(f"{n:,}" for n in numbers), f"{numbers[-1] / (report.total or 1):.1%}"]
-            for layer, numbers in rows.items()
-        ],
-        headers=["layer", "parameters", "forward", "backward", "FLOPs", "share"],
-        colalign=["left"] + ["right"] * 5,
-        disable_numparse=True,
-    )
+    cells = [
+        [layer, *(f"{n:,}" for n in numbers), f"{numbers[-1] / (report.total or 1):.1%}"]
+        for layer, numbers in rows.items()
+    ]
+    text = as_table(["layer", "parameters", "forward", "backward", "FLOPs", "share"], cells)
     lines = [
         f"Matrix products and convolutions: {report.matmul:,} FLOPs, or "
         f"{report.multiply_adds:,} multiply-adds."
@@ -151,6 +147,12 @@ def _table(report: FlopReport, depth: int | None) -> str:
             "need none, so they flatter mfu."
         )
     return "\n".join([text, "", *lines, *describe_uncounted(report.uncounted)])
+
+
+def as_table(headers: list[str], rows: list[Any], left: Container[int] = (0,)) -> str:
+    """The columns at the positions in `left` hold text. The others hold formatted numbers."""
+    alignment = ["left" if column in left else "right" for column in range(len(headers))]
+    return tabulate(rows, headers, colalign=alignment, disable_numparse=True) if rows else ""
 
 
 def conditional_update(report: FlopReport) -> int:

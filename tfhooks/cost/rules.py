@@ -6,12 +6,12 @@ A multiply-add is 2. Any other function of one or two numbers is 1, be it a sum 
 from __future__ import annotations
 
 import re
-from typing import Any, Callable, Iterable
+from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
 from tfhooks.core.arguments import positive_number
-from tfhooks.cost.ops import Op, Value, is_known
+from tfhooks.cost.ops import Op, Value, is_known, product
 
 Rule = Callable[[Op], int]
 _REGISTERED: dict[str, Rule] = {}
@@ -75,15 +75,8 @@ def _dims(value: Value) -> tuple[int, ...]:
     return value.shape  # type: ignore[return-value]
 
 
-def _product(sizes: Iterable[int]) -> int:
-    product = 1  # Python's integers, which do not overflow.
-    for size in sizes:
-        product *= size
-    return product
-
-
 def _size(value: Value) -> int:
-    return _product(_dims(value))
+    return product(_dims(value))
 
 
 def _matmul(op: Op) -> int:
@@ -102,7 +95,7 @@ def _einsum(op: Op) -> int:
         return _reduction(op)
     left, right = operands
     # An axis that only one operand has, and the result lacks, is summed before the product.
-    return 2 * _product(
+    return 2 * product(
         right.get(axis, 1) if left.get(axis, 1) == 1 else left[axis]
         for axis in {*left, *right}
         if axis in result or axis.startswith(".") or (axis in left and axis in right)
@@ -120,7 +113,7 @@ def _convolution(op: Op) -> int:
     """A convolution and its two gradients pair the same weights with the same outputs."""
     weights = op.outputs[0] if "BackpropFilter" in op.type else op.inputs[1]
     outputs = op.inputs[2] if "Backprop" in op.type else op.outputs[0]
-    return 2 * _size(outputs) * _product(_dims(weights)[: -2 if "Depthwise" in op.type else -1])
+    return 2 * _size(outputs) * product(_dims(weights)[: -2 if "Depthwise" in op.type else -1])
 
 
 def _per_output(flops: int) -> Rule:
@@ -138,7 +131,7 @@ def _reduction(op: Op) -> int:
 
 
 def _pooling(pooled: Callable[[Op], Value]) -> Rule:
-    return lambda op: _size(pooled(op)) * _product(op.attr("ksize").list.i)
+    return lambda op: _size(pooled(op)) * product(op.attr("ksize").list.i)
 
 
 def _batch_norm(training: int, inference: int) -> Rule:
@@ -245,7 +238,7 @@ _OTHERS: dict[str, Rule] = {
 }
 
 # Ops that make, move, convert or check numbers, and compute none.
-_FREE = _each(
+_FREE = set(
     """AllToAll Assert Assign AssignVariableOp BatchToSpace BatchToSpaceND Bitcast BroadcastTo Call
     Cast CheckNumerics CollectivePermute Concat ConcatV2 Const ControlTrigger DepthToSpace Diag
     DiagPart DynamicPartition DynamicStitch Empty EnsureShape Enter Exit ExpandDims
@@ -256,8 +249,7 @@ _FREE = _each(
     ReverseV2 Roll ScatterNd ScatterNdUpdate ScatterUpdate Select SelectV2 Shape ShapeN Size Slice
     Snapshot SpaceToBatch SpaceToBatchND SpaceToDepth SparseToDense Split SplitV Squeeze
     StopGradient StringFormat Switch TensorScatterUpdate Tile Transpose Unpack Variable VariableV2
-    Where XlaSharding ZerosLike _SwitchN""",
-    lambda op: 0,
+    Where XlaSharding ZerosLike _SwitchN""".split()  # noqa: SIM905
 )
 _FREE_FAMILIES = re.compile(
     r"^(Decode|Infeed|Iterator|Matrix(Band|Diag|SetDiag)|Optional|Outfeed|Parse|Placeholder|Queue"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
@@ -25,8 +26,6 @@ from tfhooks.cost.ops import (
 from tfhooks.cost.order import Entry, in_running_order
 from tfhooks.graph.gradients import is_gradient
 from tfhooks.graph.nodes import Reference, dtypes_of, parse
-
-CALL = "Call"  # The type of an op whose function was inlined, and so costs nothing itself.
 
 _FORWARDS = {"Enter", "Identity", "IdentityN", "LoopCond", "NextIteration", "StopGradient"}
 _SWITCHES = {"Switch", "_SwitchN"}
@@ -101,7 +100,8 @@ class _Walk:
                 inner.forward_call = forward_call
         else:
             return False
-        op.type, op.inputs, op.after = CALL, [], op.after + self.ops[first:]
+        # The op itself costs nothing now, because the ops of its functions are counted.
+        op.type, op.inputs, op.after = "Call", [], op.after + self.ops[first:]
         return True
 
     def _forward_call(self, op: Op, name: str) -> Op | None:
@@ -184,7 +184,7 @@ class _Body:
                 entry.node,
                 [self.value(ref) for ref in known if ref.position is not None],
                 [self._ops[ref.node] for ref in known if ref.node in self._ops],
-                max(map(self._region_after, known), key=_depth, default=self._region),
+                max(map(self._region_after, known), key=attrgetter("depth"), default=self._region),
                 self._tpu or tpu_computation(entry.node),
             )
             op.type = entry.type
@@ -266,10 +266,6 @@ class _Body:
         variable = loop.variables[op.inputs[0].source.name]
         op.region = loop.parent
         return loop.result(variable)
-
-
-def _depth(region: Region) -> int:
-    return region.depth
 
 
 def _changed_arguments(body: Any) -> list[int]:

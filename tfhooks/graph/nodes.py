@@ -38,10 +38,6 @@ def callees(node: tf.NodeDef) -> Iterator[tf.NameAttrList]:
         yield from [value.func] if value.HasField("func") else value.list.func
 
 
-def type_list(dtypes: Iterable[int]) -> tf.AttrValue:
-    return tf.AttrValue(list=tf.AttrValue.ListValue(type=dtypes))
-
-
 class Body:
     """The nodes of a graph or of a function, as they are being written."""
 
@@ -63,10 +59,15 @@ class Body:
         node.device = self._device
         return node
 
+    def constant(self, name: str, value: object, dtype: tf.DType, *inputs: str) -> str:
+        tensor = tf.AttrValue(tensor=tf.make_tensor_proto(value, dtype))
+        return self.add(name, "Const", inputs, dtype=dtype, value=tensor)
+
     def add(
         self, name: str, op: str, inputs: Sequence[str] = (), output: str = "output", **attrs: Any
     ) -> str:
         """Adds a node. Returns a reference to its `output`, which only a function spells out."""
+        attrs = {key: _as_attr(value) for key, value in attrs.items()}
         self._nodes.add(name=name, op=op, input=inputs, attr=attrs, device=self._device)
         return f"{name}:{output}:0" if self._is_function else name
 
@@ -77,3 +78,14 @@ def dtypes_of(attr: Callable[[str], tf.AttrValue], argument: Any) -> list[int]:
         return list(attr(argument.type_list_attr).list.type)
     dtype = attr(argument.type_attr).type if argument.type_attr else argument.type
     return [dtype] * (attr(argument.number_attr).i if argument.number_attr else 1)
+
+
+def _as_attr(value: Any) -> tf.AttrValue:
+    """An attribute from a dtype, a list of dtypes' numbers, an integer or a string."""
+    if isinstance(value, tf.AttrValue):
+        return value
+    if isinstance(value, tf.DType):
+        return tf.AttrValue(type=value.as_datatype_enum)
+    if isinstance(value, list):
+        return tf.AttrValue(list={"type": value})
+    return tf.AttrValue(s=value.encode()) if isinstance(value, str) else tf.AttrValue(i=value)

@@ -58,3 +58,9 @@ def place_in(frames: Iterable[Any]) -> Place | None:
 def place_of(tensor: Any) -> Place | None:
     """The user's line that made a tensor or an op."""
     return place_in(getattr(tensor, "op", tensor).traceback or ())
+
+
+def is_from_keras(made: Any) -> bool:
+    """Whether Keras made this tensor or op."""
+    frames = getattr(getattr(made, "op", made), "traceback", ())
+    return any(f"keras{os.sep}" in frame[0] for frame in frames)

@@ -20,11 +20,12 @@ def is_variable(value: Any) -> bool:
 
 def is_scalar(value: Any) -> bool:
     """Whether this is a tensor or a variable that is known to hold one real number or bool."""
-    if not (isinstance(value, tf.Tensor) or is_variable(value)):
-        return False
-    dtype = value.dtype.base_dtype
-    is_real = dtype.is_floating or dtype.is_integer or dtype.is_bool
-    return is_real and value.shape.num_elements() == 1
+    is_tensor = isinstance(value, tf.Tensor) or is_variable(value)
+    return is_tensor and is_real(value.dtype) and value.shape.num_elements() == 1
+
+
+def is_real(dtype: tf.DType) -> bool:
+    return dtype.is_floating or dtype.is_integer or dtype.base_dtype.is_bool
 
 
 def named(name: str) -> Any:

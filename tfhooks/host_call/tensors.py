@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.job import Job
 from tfhooks.graph.places import place_of
-from tfhooks.graph.tensors import is_numbered, is_variable, named, near_matches
+from tfhooks.graph.tensors import is_numbered, is_real, is_variable, named, near_matches
 
 
 def as_real(name: str, value: Any) -> Any:
@@ -20,7 +20,7 @@ def as_real(name: str, value: Any) -> Any:
     except (TypeError, ValueError):
         raise TypeError(f'"{name}" is {value!r}. Give a tensor, a variable or a number.') from None
     dtype = tensor.dtype.base_dtype
-    if not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
+    if not is_real(dtype):
         raise TypeError(
             f'"{name}" has dtype {dtype.name}, but only real numbers and bools can be reported. '
             "Give a number that is computed from it."

@@ -10,10 +10,10 @@ import tensorflow.compat.v1 as tf
 from tfhooks.compat.graphs import is_in_reach
 from tfhooks.graph.ancestors import handle_of, reach, source_of
 from tfhooks.graph.gradients import Updates, is_gradient
+from tfhooks.graph.places import is_from_keras
 from tfhooks.graph.tensors import is_scalar
 from tfhooks.graph.updates import applies_gradient, is_update
 from tfhooks.instrumentation.takeover import Takeover
-from tfhooks.instrumentation.values import is_from_keras
 
 # TensorFlow's optimizers keep the tensor that they applied under one of the first two.
 _RATE_ATTRIBUTES = (

@@ -46,7 +46,9 @@ def _take_over(hook: tf.train.LoggingTensorHook, takeover: Takeover) -> Any:
                 takeover.leave_out(f'"{_label(tag)}" of a {type(hook).__name__}', why)
             else:
                 taken[tag] = value
-        elif is_scalar(value) and (is_variable(value) or _can_sample(value, takeover)):
+        elif is_scalar(value) and (
+            is_variable(value) or (not takeover.on_tpu and is_in_reach(value))
+        ):
             taken[tag] = value
         else:
             kept[tag] = settings.tensors[tag]
@@ -95,15 +97,11 @@ def _obstacle(given: Any, value: Any, takeover: Takeover) -> str | None:
 
 
 def _is_on_the_host(value: Any) -> bool:
-    parts = tf.nest.flatten(value, expand_composites=False)
+    parts = tf.nest.flatten(value)
     return all(
         is_variable(part) or (isinstance(part, (tf.Tensor, tf.Operation)) and is_outermost(part))
         for part in parts
     )
-
-
-def _can_sample(tensor: tf.Tensor, takeover: Takeover) -> bool:
-    return not takeover.on_tpu and is_in_reach(tensor)
 
 
 def _cadence(settings: LoggingSettings) -> dict[str, Any]:

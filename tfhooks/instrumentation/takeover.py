@@ -96,17 +96,14 @@ class Takeover:
         if not is_in_reach(value):
             return "is computed inside a conditional, a loop or a function"
         is_refused = _NEEDS_A_HOST.fullmatch if self.on_tpu else _has_an_effect
-        kinds = sorted(op.type for op in self._extra_ops(value) if is_refused(op.type))
+        kinds = sorted(op.type for op in needed_by([value], self.step_ops) if is_refused(op.type))
         return f"needs the op {kinds[0]}" if kinds else None
 
     def _must_sample(self, value: Any) -> bool:
         """What is cheap is read at every step, since any step may be the input's last."""
         if self.on_tpu or is_variable(value):
             return False
-        return self.obstacle(value) is not None or _is_costly(self._extra_ops(value))
-
-    def _extra_ops(self, value: Any) -> set[tf.Operation]:
-        return needed_by([value], known=self.step_ops)
+        return self.obstacle(value) is not None or _is_costly(needed_by([value], self.step_ops))
 
     def leave_out(self, what: str, why: str) -> None:
         self.options.history.warn(f"{what} {why}, so it is left out on a TPU.")

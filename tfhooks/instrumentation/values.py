@@ -16,7 +16,7 @@ from tfhooks.compat.graphs import is_in_reach
 from tfhooks.compat.job import Job
 from tfhooks.graph.ancestors import handle_of, source_of
 from tfhooks.graph.gradients import is_gradient
-from tfhooks.graph.places import Place, place_of
+from tfhooks.graph.places import Place, is_from_keras, place_of
 from tfhooks.graph.tensors import is_scalar, is_variable, named, near_matches
 from tfhooks.host_call.tensors import say_where_from
 from tfhooks.instrumentation.takeover import Takeover
@@ -153,12 +153,6 @@ def keras_ratios(spec: Any, takeover: Takeover) -> dict[str, tuple[tf.Tensor, tf
         else:
             takeover.job.once.explain(f'The metric "{name}" is no ratio of sums, and is left out.')
     return ratios
-
-
-def is_from_keras(made: Any) -> bool:
-    """Whether Keras made this tensor or op."""
-    frames = getattr(getattr(made, "op", made), "traceback", ())
-    return any(f"keras{os.sep}" in frame[0] for frame in frames)
 
 
 def host_call_scalars(function: Callable[..., Any], arguments: Any) -> dict[str, tuple[Any, str]]:

@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from typing import Any, Collection, Iterator, NamedTuple
 
 import tensorflow.compat.v1 as tf
-from tabulate import tabulate
 
 from tfhooks.core.records import as_cell
 from tfhooks.cost import layers
@@ -17,7 +16,7 @@ from tfhooks.cost.count import count_step
 from tfhooks.cost.inputs import is_input
 from tfhooks.cost.layers import BACKWARD, FORWARD, Places
 from tfhooks.cost.ops import Op, Shape, as_shape, refined
-from tfhooks.cost.report import describe_uncounted, in_table_order
+from tfhooks.cost.report import as_table, describe_uncounted, in_table_order
 from tfhooks.cost.rules import is_product
 from tfhooks.graph.ancestors import reach
 from tfhooks.graph.gradients import is_gradient
@@ -151,7 +150,7 @@ class LayerTable:
             for row in self._rows
         ]
         headers = ["layer", "parameters", "FLOPs", "forward ms", "backward ms", "op ms", "GFLOP/s"]
-        table = tabulate(cells, headers, colalign=["left"] + ["right"] * 6, disable_numparse=True)
+        table = as_table(headers, cells)
         return "\n".join([table, "", *self._notes(), *describe_uncounted(self._uncounted), ""])
 
     def _notes(self) -> list[str]:

@@ -30,7 +30,7 @@ _FUNCTIONAL_LOOP_EVENTS = (
     "ForeverOp",
 )
 _CALL_EVENTS = ("SessionRun", "EagerLocalExecute: __inference_")
-EXTENSION = ".xplane.pb"
+_EXTENSION = ".xplane.pb"
 _REPAIRED = "_repaired"
 
 
@@ -46,7 +46,7 @@ class Marker:
         self._trace.__exit__(None, None, None)
 
 
-def repair_markers(space: Any) -> int:
+def _repair_markers(space: Any) -> int:
     """Gives each step in an `XSpace` one marker that XProf accepts. Returns how many there are.
 
     The markers are ours if there are any, or else those of Keras, Estimator or the user, or else
@@ -159,19 +159,19 @@ def repair_profiles(path: Path) -> list[Repair]:
     if not originals:
         raise FileNotFoundError(
             f'There is no profile to repair in "{path}". Give the folder that the profiler wrote '
-            f"to, which holds plugins/profile/<run>/<host>{EXTENSION}."
+            f"to, which holds plugins/profile/<run>/<host>{_EXTENSION}."
         )
     return [_repair(original) for original in originals]
 
 
 def find_profiles(path: str) -> list[str]:
     if not tf.io.gfile.isdir(path):
-        return [path] if path.endswith(EXTENSION) and tf.io.gfile.exists(path) else []
+        return [path] if path.endswith(_EXTENSION) and tf.io.gfile.exists(path) else []
     return sorted(
         os.path.join(folder, name)
         for folder, _, names in tf.io.gfile.walk(path)
         for name in names
-        if name.endswith(EXTENSION)
+        if name.endswith(_EXTENSION)
     )
 
 
@@ -184,7 +184,7 @@ def read_repaired(path: str) -> tuple[bytes, int]:
             f'"{path}" is not a whole profile: it may have been cut short while it was written or '
             "copied. Copy or record it again, or move it away."
         ) from None
-    steps = repair_markers(space)
+    steps = _repair_markers(space)
     return space.SerializeToString(), steps
 
 

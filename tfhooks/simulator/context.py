@@ -13,7 +13,7 @@ from tfhooks.compat import enable_estimator
 from tfhooks.compat.graphs import graph_for_runtime
 from tfhooks.compat.session import config_of
 from tfhooks.core.arguments import whole_number
-from tfhooks.simulator.lowering import is_tpu_graph, lower
+from tfhooks.simulator.lowering import Lowering, is_tpu_graph
 
 _LOOPBACK = re.compile(r"grpc://(localhost|127(\.\d{1,3}){3}|\[::1\]):\d+")
 _in_use = threading.Lock()
@@ -86,5 +86,5 @@ def _stand_in(session: tf.Session, cores: int, hosts: int) -> tf.Session:
             f"A pod of {hosts} hosts needs a worker for each. Give RunConfig cluster=, a "
             "TPUClusterResolver of their addresses with commas between them."
         )
-    lowered = lower(session.graph.as_graph_def(), cores // hosts, remote=remote)
+    lowered = Lowering(session.graph.as_graph_def(), cores // hosts, remote=remote).graph_def()
     return tf.Session(session.sess_str, graph_for_runtime(lowered), config)

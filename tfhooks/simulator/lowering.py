@@ -12,7 +12,7 @@ from typing import Mapping
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat import graphs
-from tfhooks.graph.nodes import Body, after, callees, producer, type_list
+from tfhooks.graph.nodes import Body, after, callees, producer
 from tfhooks.simulator import variables
 from tfhooks.simulator.queues import COLLECTIVES, DEQUEUES, ENQUEUES, Queues
 
@@ -36,21 +36,18 @@ def is_tpu_graph(graph: tf.Graph) -> bool:
     return any(op.type in _DO_NOTHING + _RETURN_NOTHING for op in graph.get_operations())
 
 
-def lower(source: tf.GraphDef, cores_a_host: int, *, remote: bool) -> tf.GraphDef:
-    """The CPU form of `source`. On `remote` workers, the hosts' nodes stay where they are.
+class Lowering:
+    """Makes the CPU form of `source`. On `remote` workers, the hosts' nodes stay where they are.
 
     All cores compute on the first host, where their queues are.
     """
-    return _Lowering(source, cores_a_host, remote).graph_def()
 
-
-class _Lowering:
-    def __init__(self, source: tf.GraphDef, cores_a_host: int, remote: bool) -> None:
+    def __init__(self, source: tf.GraphDef, cores_per_host: int, *, remote: bool) -> None:
         self._remote = remote
         self._result = tf.GraphDef(versions=source.versions)
         self._functions = {each.signature.name: each for each in source.library.function}
         self._function_ids = itertools.count()
-        self._replicas = _replicas_in(source, cores_a_host)
+        self._replicas = _replicas_in(source, cores_per_host)
         self._cores = range(len(self._replicas))
 
         self._nodes = {node.name: node for node in source.node}
@@ -127,7 +124,7 @@ class _Lowering:
         results = [each for each in node.input if producer(each) in self._replicated]
         if node.op == "TPUReplicatedOutput":
             values = [self._seen_by(core, node.input[0]) for core in self._cores]
-            types = type_list([node.attr["T"].type] * len(values))
+            types = [node.attr["T"].type] * len(values)
             body.add(node.name, "IdentityN", [*values, f"^{_FINISHED}"], T=types)
         elif results:
             self._add(body, _edited(node, node.name, [*node.input, f"^{_FINISHED}"]))
@@ -157,24 +154,22 @@ class _Lowering:
     ) -> None:
         """Writes the CPU form of a node of the host, or of `core`'s copy of the node at `site`."""
         if node.op == "OutfeedDequeueTuple":
-            require_sendable(node)
+            _require_sendable(node)
         if node.op in _DO_NOTHING:
             body.add(node.name, "NoOp", after(node.input))
         elif node.op in _RETURN_NOTHING:
-            empty = tf.make_tensor_proto("")
-            dtype = tf.AttrValue(type=empty.dtype)
-            body.add(node.name, "Const", dtype=dtype, value=tf.AttrValue(tensor=empty))
+            body.constant(node.name, "", tf.string)
         elif node.op in ENQUEUES + DEQUEUES:
             self._queues.feed(
                 body, node, self._replicas[_place_fed_by(node)] if core is None else core
             )
         elif node.op == "XlaEinsum":  # What TensorFlow 1.15 makes of tf.einsum on a TPU.
             attrs = {"T": node.attr["T"], "equation": node.attr["equation"]}
-            body.add(node.name, "Einsum", node.input, N=tf.AttrValue(i=2), **attrs)
+            body.add(node.name, "Einsum", node.input, N=2, **attrs)
         elif groups is not None and core is not None:
             self._queues.exchange(body, node, core, groups, site)
         else:
-            require_simulated(node)
+            _require_simulated(node)
             self._adapt(body.copy(node), core, site)
 
     def _adapt(self, node: tf.NodeDef, core: int | None, site: str) -> None:
@@ -215,14 +210,14 @@ class _Lowering:
         return function.signature.name
 
 
-def _replicas_in(graph: tf.GraphDef, cores_a_host: int) -> dict[tuple[int, int], int]:
+def _replicas_in(graph: tf.GraphDef, cores_per_host: int) -> dict[tuple[int, int], int]:
     computations = [node for node in graph.node if node.op == "TPUReplicateMetadata"]
     if len(computations) > 1:
         raise NotImplementedError(
             f"simulate_tpu runs one TPU computation in a graph, and this has {len(computations)}. "
             "Build each tf.tpu.rewrite, shard or replicate in a graph of its own."
         )
-    return graphs.replicas_by_place(computations[0], cores_a_host) if computations else {}
+    return graphs.replicas_by_place(computations[0], cores_per_host) if computations else {}
 
 
 def _infeeds_by_next_iteration(nodes: Mapping[str, tf.NodeDef]) -> dict[str, list[str]]:
@@ -275,7 +270,7 @@ def _groups(
     return groups.tolist()
 
 
-def require_simulated(node: tf.NodeDef) -> None:
+def _require_simulated(node: tf.NodeDef) -> None:
     """Refuses a node that the simulator has no CPU form for."""
     if graphs.is_outside_compiled(node):
         raise NotImplementedError(
@@ -290,7 +285,7 @@ def require_simulated(node: tf.NodeDef) -> None:
         )
 
 
-def require_sendable(dequeue: tf.NodeDef) -> None:
+def _require_sendable(dequeue: tf.NodeDef) -> None:
     """Refuses an `OutfeedDequeueTuple` whose tensors could not leave a TPU."""
     dtypes = map(tf.as_dtype, dequeue.attr["dtypes"].list.type)
     shapes = map(tf.TensorShape, dequeue.attr["shapes"].list.shape)

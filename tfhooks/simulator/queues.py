@@ -7,7 +7,7 @@ from typing import Callable, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.graph.nodes import Body, after, type_list
+from tfhooks.graph.nodes import Body, after
 
 ENQUEUES = ("InfeedEnqueueTuple", "OutfeedEnqueueTuple")
 DEQUEUES = ("InfeedDequeueTuple", "OutfeedDequeueTuple")
@@ -56,14 +56,15 @@ class Queues:
         self, body: Body, name: str, queue: str, dtypes: Sequence[int], inputs: Sequence[str]
     ) -> str:
         handle = self._open(body, name, queue, dtypes, inputs)
-        return body.add(name, "QueueEnqueueV2", [handle, *inputs], Tcomponents=type_list(dtypes))
+        return body.add(name, "QueueEnqueueV2", [handle, *inputs], Tcomponents=list(dtypes))
 
     def _dequeue(
         self, body: Body, name: str, queue: str, dtypes: Sequence[int], waits_for: Sequence[str]
     ) -> str:
         handle = self._open(body, name, queue, dtypes, waits_for)
-        types = type_list(dtypes)
-        return body.add(name, "QueueDequeueV2", [handle], "components", component_types=types)
+        return body.add(
+            name, "QueueDequeueV2", [handle], "components", component_types=list(dtypes)
+        )
 
     def _open(
         self, body: Body, user: str, queue: str, dtypes: Sequence[int], inputs: Sequence[str]
@@ -74,9 +75,9 @@ class Queues:
             "FIFOQueueV2",
             after(inputs),
             "handle",
-            component_types=type_list(dtypes),
-            capacity=tf.AttrValue(i=_CAPACITY),
-            shared_name=tf.AttrValue(s=f"simulated_tpu/{self._session_id}/{queue}".encode()),
+            component_types=list(dtypes),
+            capacity=_CAPACITY,
+            shared_name=f"simulated_tpu/{self._session_id}/{queue}",
         )
 
 
@@ -98,8 +99,8 @@ def _sum(body: Body, node: tf.NodeDef, core: _Core, groups: list[list[int]]) -> 
     if core.number != first:
         core.send(core.value, first)
         return core.receive(first)
-    terms, count = [core.value, *map(core.receive, others)], tf.AttrValue(i=1 + len(others))
-    total = body.add(f"{node.name}/total", "AddN", terms, "sum", T=node.attr["T"], N=count)
+    terms = [core.value, *map(core.receive, others)]
+    total = body.add(f"{node.name}/total", "AddN", terms, "sum", T=node.attr["T"], N=len(terms))
     for other in others:
         core.send(total, other)
     return total
@@ -107,23 +108,20 @@ def _sum(body: Body, node: tf.NodeDef, core: _Core, groups: list[list[int]]) -> 
 
 def _all_to_all(body: Body, node: tf.NodeDef, core: _Core, groups: list[list[int]]) -> str:
     group, dtype = core.group_in(groups), node.attr["T"]
-    count = tf.AttrValue(i=len(group))
 
     def axis(kind: str) -> str:
-        value = tf.make_tensor_proto(node.attr[f"{kind}_dimension"].i, tf.int32)
-        attrs = {"dtype": tf.AttrValue(type=value.dtype), "value": tf.AttrValue(tensor=value)}
-        return body.add(f"{node.name}/{kind}_axis", "Const", after([core.value]), **attrs)
+        value = node.attr[f"{kind}_dimension"].i
+        return body.constant(f"{node.name}/{kind}_axis", value, tf.int32, *after([core.value]))
 
     split = f"{node.name}/split"
-    body.add(split, "Split", [axis("split"), core.value], T=dtype, num_split=count)
+    body.add(split, "Split", [axis("split"), core.value], T=dtype, num_split=len(group))
     for position, other in enumerate(group):
         core.send(body.output(split, "output", position), other)
     parts = [core.receive(other) for other in group]
     if len(parts) == 1:
         return parts[0]
-    int32 = tf.AttrValue(type=tf.int32.as_datatype_enum)
     inputs = [*parts, axis("concat")]
-    return body.add(f"{node.name}/join", "ConcatV2", inputs, T=dtype, N=count, Tidx=int32)
+    return body.add(f"{node.name}/join", "ConcatV2", inputs, T=dtype, N=len(group), Tidx=tf.int32)
 
 
 def _permute(body: Body, node: tf.NodeDef, core: _Core, pairs: list[list[int]]) -> str:

@@ -41,11 +41,10 @@ def load(body: Body, variable: tf.NodeDef, cores: range) -> None:
             "VarHandleOp",
             dtype=dtype,
             shape=variable.attr["shape"],
-            shared_name=tf.AttrValue(s=f"simulated_tpu/{uuid.uuid4().hex}".encode()),
+            shared_name=f"simulated_tpu/{uuid.uuid4().hex}",
         )
         filled = body.add(f"{name}/fill", "AssignVariableOp", [handle, value], dtype=dtype)
-        resource = tf.AttrValue(type=tf.resource.as_datatype_enum)
-        body.add(name, "Identity", [handle, *after([filled])], T=resource)
+        body.add(name, "Identity", [handle, *after([filled])], T=tf.resource)
 
 
 def unload(body: Body, variable: tf.NodeDef, cores: range, done: str, *, store: bool) -> list[str]:
