@@ -13,12 +13,12 @@ from typing import Any, Callable, NamedTuple
 
 from tfhooks.compat.estimator import cloud_tpu_client_class
 
-# The states after which a TPU does not come back by itself. The last stands for a 404.
+# A TPU does not come back by itself from these states. "DELETED" stands for an HTTP 404.
 LOST_STATES = ("PREEMPTED", "TERMINATED", "STOPPED", "DELETING", "DELETED")
 
 
 class Status(NamedTuple):
-    """Either is None if the reply lacks it, as the health of a TPU that is not running."""
+    """A field is None if the API's reply lacks it. A TPU that is not running has no health."""
 
     state: str | None
     health: str | None = None
@@ -81,7 +81,7 @@ class CloudTpu:
 
         threading.Thread(target=request, name="tfhooks-tpu-request", daemon=True).start()
         if not concurrent.futures.wait([reply], self._timeout_secs).done:
-            raise TimeoutError(f"no answer within {self._timeout_secs:g} s")
+            raise TimeoutError(f"the API gave no answer within {self._timeout_secs:g} s")
         return reply.result()
 
     def _ask(self) -> Status:
@@ -139,7 +139,7 @@ class CloudTpu:
 
 
 def _this_tpu_vm(given: _Where) -> _Where:
-    """A TPU VM's own host name is not its TPU's."""
+    """Asks the metadata server which TPU this VM belongs to, since its host name does not say."""
     settings = dict(re.findall(r"(?m)^(\w+): '(.*)'$", _metadata("instance/attributes/tpu-env")))
     zone, project = given.zone or settings["ZONE"], given.project or settings["CONSUMER_PROJECT_ID"]
     return _Where(settings["NODE_ID"], zone, project)

@@ -140,8 +140,8 @@ def _as_a_tensor(tensor: Any, label: str) -> Iterator[None]:
     except (TypeError, ValueError) as error:
         kind = "None" if tensor is None else f"a {type(tensor).__name__}"
         raise TypeError(
-            f'"{label}" is {kind}, which makes no tensor. Print one tensor at a time: of a sparse '
-            "or ragged one, its .values."
+            f'"{label}" is {kind}, which cannot be converted to a tensor. Print one tensor at a '
+            "time. For a sparse or ragged tensor, print its .values."
         ) from error
 
 

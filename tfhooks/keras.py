@@ -49,7 +49,7 @@ class XProfCallback(TrainingCallback):
         self._this_fit.enter_context(when_fit_raises(self.model, self._release))
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        # Not in on_train_begin, where a later callback may still restore a checkpoint.
+        # The step is read here because a later callback's on_train_begin may restore a checkpoint.
         if self._profiler is None and is_chief():
             iterations = getattr(self.model.optimizer, "iterations", 0)
             self._done = value_of(iterations)

@@ -41,7 +41,10 @@ FAULTS = {
         "loss += tf.reshape(tf.py_func(abs, [tf.reduce_sum(labels)], tf.float32), [])  # here",
         "py_func cannot run",
     ),
-    "string": ("loss += tf.strings.to_number(tf.as_string(labels[0]))  # here", "no strings"),
+    "string": (
+        "loss += tf.strings.to_number(tf.as_string(labels[0]))  # here",
+        "cannot compute with strings",
+    ),
     "dynamic shape": (
         "loss += tf.reduce_sum(tf.random.uniform([tf.cast(labels[0], tf.int32)]))  # here",
         "dynamic shape",

@@ -165,7 +165,7 @@ def test_tokens_and_padding_cover_all_cores(path, tmp_path):
     with tfhooks.testing.simulate_tpu(4):
         make_estimator(path, tmp_path, model_fn).train(input_fn, steps=3)
         wrong = make_estimator(path, tmp_path, tfhooks.instrument(stock_model(), tokens="idz"))
-        with pytest.raises(ValueError, match=r'"idz" is no dense .* are: features, labels\.'):
+        with pytest.raises(ValueError, match=r'"idz" is not a dense, .* these: features, labels\.'):
             wrong.train(batches, steps=1)
 
     tokens = (X > 0.5).sum(axis=(1, 2))
@@ -192,7 +192,7 @@ def test_a_line_stands_for_its_last_scalar_on_every_device(path, tmp_path):
     ("line", "message"),
     [
         ("stock_model.py:1", r"(?s)makes no scalar.*stock_model.py:\d+: loss = "),
-        ("stok_model.py:1", r"Those that do: .*stock_model.py"),
+        ("stok_model.py:1", r"These files do: .*stock_model.py"),
     ],
 )
 def test_a_wrong_line_lists_the_right_ones(line, message, tmp_path):
@@ -216,7 +216,7 @@ def test_a_keras_models_metrics_are_exact_for_each_window(tmp_path, sources):
     guesses, labels = X[2:4].sum(axis=2) > 0, Y[2:4] > 0
     assert series(records, "right")[4] == pytest.approx(np.mean(guesses == labels))
     assert series(records, "found")[4] == pytest.approx(np.mean(guesses[labels]))
-    assert 'The metric "auc" is no ratio of sums, and is left out.' in sources
+    assert 'The metric "auc" is not a ratio of sums, so it is left out.' in sources
 
 
 @pytest.mark.parametrize("path", ["cpu", 2])

@@ -19,7 +19,7 @@ class Output(NamedTuple):
 
 
 class Scope:
-    """The nodes that count, in the outermost graph or in a `function` and its first `caller`."""
+    """The live nodes of the outermost graph, or of a `function` that `caller` first calls."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Scope:
 
 
 class Computation:
-    """What the host's results need. An op that nothing uses, such as a summary, is left out."""
+    """The ops that a TPU runs for its results. One that nothing uses, as a summary, is left out."""
 
     def __init__(self, graph: tf.Graph) -> None:
         self.graph = graph
@@ -82,7 +82,7 @@ class Computation:
 
         functions = {function.signature.name: function for function in source.library.function}
         self.function_names = set(functions)
-        for scope in self.scopes:  # It grows as calls are found.
+        for scope in self.scopes:  # The list grows during this loop, as calls are found.
             for node in filterfalse(graphs.is_outside_compiled, scope.nodes.values()):
                 for name in [node.op, *(callee.name for callee in callees(node))]:
                     if name in functions:

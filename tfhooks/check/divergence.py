@@ -21,14 +21,17 @@ from tfhooks.graph.updates import applies_gradient, is_update
 _SAME_ON_EACH_CORE = re.compile(r"CrossReplicaSum|ShapeN?|Size|Rank|(Zeros|Ones)Like")
 _CALLS = re.compile(r"(Stateless)?(If|Case|While)|(Stateful)?PartitionedCall")
 
-# A tensor: the calls that lead to its function, and its reference there.
+# A tensor is named by the chain of calls that leads to its function, and its reference there.
 _Value = Tuple[str, str]
 
 
 def unshared_updates(
     computation: Computation, is_broadcast: bool
 ) -> Iterator[tuple[str, tf.Operation | None]]:
-    """Each update of a trainable variable by what one core has computed from its own input."""
+    """The variable's name and the op, for each update of a weight by one core's own value.
+
+    The op is None where TensorFlow has not kept it.
+    """
     flow = _Flow(computation)
     weights = computation.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
     trainable = {each.op.name for each in weights}
@@ -41,7 +44,7 @@ def unshared_updates(
             continue
         if variable[1] in trainable or applies_gradient(node.op):
             updates.append((scope, node, variable[1], values))
-        else:  # Such as an accumulator, which passes a gradient on.
+        else:  # A variable that is not a weight, such as an accumulator, passes its value on.
             flow.connect(values, [variable])
     own = reach(own_inputs + ([] if is_broadcast else flow.infeed), flow.users.__getitem__)
     for scope, node, name, values in updates:

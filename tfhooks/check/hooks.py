@@ -43,7 +43,7 @@ class HookInspection:
         return patched((tf.train.LoggingTensorHook, "__init__", init))
 
     def in_loop(self, hooks: list[Any]) -> Iterator[Finding]:
-        """Call it inside the device loop, once `model_fn` has returned."""
+        """Finds what these hooks cannot fetch. Call it in the device loop, after `model_fn`."""
         for hook in hooks:
             held = list(_held_by(hook))
             self._builders.update({id(v): v for v in held if isinstance(v, HostCallBuilder)})
@@ -56,7 +56,7 @@ class HookInspection:
                 yield self._unfetchable(hook, tensor, is_stock and is_scalar(tensor))
 
     def unconnected(self) -> Iterator[Finding]:
-        """Once the graph is built: the builders that hooks read, and that no host_call feeds."""
+        """Finds the builders that hooks read but no host_call feeds, once the graph is built."""
         for builder in self._builders.values():
             try:
                 transport_of(builder).begin(Job())
@@ -84,7 +84,7 @@ def _held_by(hook: Any) -> Iterator[Any]:
     if inspect.isfunction(before_run):
         values += before_run.__code__.co_consts
         for cell in before_run.__closure__ or ():
-            with contextlib.suppress(ValueError):  # It is empty.
+            with contextlib.suppress(ValueError):  # The cell has no value yet.
                 values.append(cell.cell_contents)
     return _leaves(values, _MOST_NESTING)
 

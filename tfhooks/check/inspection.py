@@ -1,4 +1,4 @@
-"""Looks at the input and the spec as the graph is built, and gets the build past their faults."""
+"""Finds faults in the input and the spec, and works around them so that the build can go on."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Inspection:
             self.findings += self._hooks.in_loop([*self._call.hooks, *own])
             if self._call.mode == TRAIN:
                 self._look_at_summaries()
-                # With no sum at all, TensorFlow may refuse to build on. Nothing uses this one.
+                # TensorFlow may refuse a graph with no sum across cores, so add an unused one.
                 tf.tpu.cross_replica_sum(tf.zeros([]))
             if is_tpu_spec(spec) and spec.host_call:
                 return spec._replace(host_call=self._checked_host_call(*spec.host_call))
@@ -95,7 +95,7 @@ class Inspection:
                 self._add(named[key], f"The host_call's argument {key!r} {fault[0]}", fault[1])
         if any(faults.values()):
             tensors = [value for value in named.values() if isinstance(value, tf.Tensor)]
-            # What computes them is still for XLA to judge.
+            # Keep the ops that compute the arguments, so that XLA still checks them.
             with tf.control_dependencies(tensors):
                 return lambda _: [], [tf.identity(tf.zeros([1]))]
 
@@ -123,9 +123,15 @@ def has_broadcast_input(call: Call) -> bool:
 def _fault(value: Any, is_joined: bool) -> tuple[str, str] | None:
     """What keeps a value from crossing the outfeed, and the fix."""
     if not hasattr(value, "dtype") or not isinstance(value.shape, tf.TensorShape):
-        return "is not a tensor.", "Let the host function take it from its closure."
+        return (
+            "is not a tensor.",
+            "Remove it from the arguments, and let the host function take it from its closure.",
+        )
     if value.dtype == tf.string:
-        return "is a string, which a TPU has not.", "Send numbers, and make text on the host."
+        return (
+            "is a string. A TPU cannot compute with strings.",
+            "Send numbers, and turn them into text on the host.",
+        )
     if value.shape.ndims == 0 and is_joined:
         return (
             "is a scalar (rank 0), but the cores' values are joined along axis 0.",
@@ -147,5 +153,6 @@ def _host_function_fault(error: Exception) -> Finding:
     return Finding(
         place,
         f"The host_call's function raised {type(error).__name__}: {error}",
-        "Mind that on a TPU it gets each argument of all cores, joined along axis 0.",
+        "On a TPU, each argument holds the values of all cores, joined along axis 0. Check that "
+        "the function expects that shape.",
     )

@@ -18,7 +18,8 @@ from tfhooks.compat.job import TRAIN
 from tfhooks.core.hardware import Device
 from tfhooks.graph.places import Place, place_in, place_of
 
-# What XLA's refusal means, by "<op type>: <reason>". Where one line has several, the first counts.
+# Each entry is a pattern for XLA's "<op type>: <reason>", what that means, and the fix. Where a
+# line of the script has several problems, only the earliest entry is reported.
 _MEANINGS = [
     (
         r"(Eager)?PyFunc",
@@ -33,7 +34,7 @@ _MEANINGS = [
     (r"\w*Summary", "A summary cannot run on a TPU.", SUMMARY_FIX),
     (
         r"\w*String|.* on .*string",
-        "A TPU has no strings. {reason}",
+        "A TPU cannot compute with strings. {reason}",
         "Turn text into numbers in the input_fn, and numbers into text in a host_call.",
     ),
     (
@@ -60,7 +61,7 @@ _MEANINGS = [
 
 
 def find_faults(call: Call, hooks: HookInspection, device: Device | None) -> list[Finding]:
-    """In the order of their lines. Raises what building the graph does, if not the TPU's fault."""
+    """What would fail on a TPU, by line. An error that a CPU would also have is raised."""
     inspection = Inspection(call, hooks)
     findings = inspection.findings
     try:

@@ -19,17 +19,17 @@ def memory_of(call: Call, graph: tf.Graph, batch_size: int | None = None) -> Ste
 
 
 def too_large(call: Call, graph: tf.Graph, device: Device | None) -> Iterator[Finding]:
-    """With no `device`, for the TPU of the job's cores that has the most memory and can run it."""
+    """Finds a step that does not fit `device`: by default, the largest TPU of the job's cores."""
     report = memory_of(call, graph).on(device or device_named(f"v4-{2 * call.cores}"))
     if report.verdict != "no":
         return
     which = "" if device else f", the largest TPU of {call.cores} cores that runs TPUEstimator"
-    fix = "Even one example a core is too much: make the model smaller, or split it."
+    fix = "Not even one example per core fits. Make the model smaller, or split it across cores."
     if report.max_batch_size:
         fix = f"The largest batch that would fit is about {report.max_batch_size:,}."
     yield Finding(
         None,
-        f"A batch of {report.batch_size:,} needs about {in_gib(report.memory['total'])} a core, "
+        f"A batch of {report.batch_size:,} needs about {in_gib(report.memory['total'])} per core, "
         f"and does not fit the {in_gib(report.memory['capacity'])} of a {report.device}{which}.",
         f"{fix} `tfhooks plan` shows where the memory goes, and what other devices would hold.",
     )

@@ -21,7 +21,7 @@ _TPU_ONLY = re.compile(
     r"|Xla(AllReduce|ReduceScatter|ReplicaId)"
     r"|KthOrderStatistic|MakeUnique|ResizeNearestNeighborGrad|TopK(With)?Unique"
 )
-# The CPU takes these. A TPU has no kernel for the first, and its compiler refuses the others.
+# These ops compile for a CPU in these types, but not for a TPU.
 _NOT_ON_A_TPU = [
     (r".*", tf.complex128),
     (r"(Batch)?MatMul(V\d)?|(Xla)?Einsum", tf.int64),
@@ -37,8 +37,7 @@ _MOST_SIDE_EFFECTS = 10
 class Problem(NamedTuple):
     """An op that XLA refuses. `op.traceback` leads to the line that made it.
 
-    `op` is None where TensorFlow has not kept it. Where XLA blames no op, so is the rest but
-    `reason`.
+    `op` is None where TensorFlow has not kept it. If XLA names no op, only `reason` is set.
     """
 
     name: str | None
@@ -82,7 +81,10 @@ def _refusals(
     refused: set[tuple[Scope, str]],
     machine_code: bool,
 ) -> Iterator[Problem]:
-    """An error is ignored only if it follows from the stub of an op that was `refused`."""
+    """Compiles until XLA refuses no more ops, and replaces each refused op with a stub.
+
+    An error that may come from the guessed shape of an earlier stub is not reported.
+    """
     side_effects = 0
     while side_effects < _MOST_SIDE_EFFECTS:
         stubbed = elsewhere | refused

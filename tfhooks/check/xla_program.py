@@ -14,7 +14,7 @@ from tfhooks.graph.nodes import Body, after, producer
 # Names repeat between functions, so each carries its scope's number, for errors to be traced.
 _NODE_IN_ERROR = re.compile(r"(?:\{\{node [^}]*|for ')scope_(\d+)/([^}']+)")
 _STOP = "stop_before_machine_code"
-# These become identities. A stub would need their shape, which only XLA may know.
+# These become identities and not stubs, because a stub needs a shape that only XLA may know.
 SHAPE_KEEPING_COLLECTIVES = {"CollectivePermute", "CrossReplicaSum"}
 
 
@@ -84,7 +84,8 @@ class Program:
 
     def _add_input(self, body: Body, op: tf.Operation) -> None:
         """Writes what the host hands to the computation, without what the host computes it from."""
-        source = op.inputs[0].op if op.type == "TPUReplicatedInput" else op  # Core 0's.
+        # A replicated input has one source for each core. The first stands for all.
+        source = op.inputs[0].op if op.type == "TPUReplicatedInput" else op
         if source.type == "VarHandleOp":
             shape = tf.TensorShape(source.get_attr("shape"))
             self._setup.append(_variable(body, op.name, source.get_attr("dtype"), shape))
@@ -131,7 +132,8 @@ class Program:
                 controls = [each for each in others if each.startswith("^")]
                 body.add(prefix + name, "Identity", [value, *controls], T=original.attr["T"])
                 continue
-            if original.op == "ControlTrigger":  # Its edge from the host would enter a v1 loop.
+            # A v1 loop allows no control edge from outside, such as the one from the host.
+            if original.op == "ControlTrigger":
                 inputs = [each for each in inputs if producer(each) in scope.nodes]
             node = body.copy(original)
             node.name, node.input[:] = prefix + name, [renamed(each) for each in inputs]
@@ -169,7 +171,7 @@ def _variable(body: Body, name: str, dtype: tf.DType, shape: tf.TensorShape) -> 
 
 
 def _unfilled(body: Body, name: str, dtype: tf.DType, shape: tf.TensorShape) -> str:
-    """Weights are never touched, so that they take no real memory. Anything else is zero."""
+    """A value that is zero, or for float32 uninitialised, so that weights take no real memory."""
     if dtype != tf.float32:
         sizes = tf.TensorShape(_dimensions(shape)).as_proto()
         zeros = {"dtype": dtype.as_datatype_enum, "tensor_shape": sizes}

@@ -16,7 +16,7 @@ from tensorflow.python.ops import gradients_util
 from tensorflow.python.tpu import tpu_function
 
 # Under a distribution strategy, AutoGraph rewrites all that a model_fn calls, which takes seconds
-# for our code. The wrapper is rewritten, since the user's model_fn would not be otherwise.
+# for our code. Our wrapper must still be rewritten, or the user's model_fn inside it is not.
 autograph.CONVERSION_RULES = (
     autograph.Convert("tfhooks.instrumentation.wrapper"),
     autograph.DoNotConvert("tfhooks.instrumentation"),
@@ -65,7 +65,7 @@ def replica_id() -> tf.Tensor:
     cluster = getattr(strategy, "_cluster_spec", None)
     if not cluster or hasattr(strategy, "_get_replica_id_in_sync_group"):
         return number
-    # Older versions count from 0 on each worker.
+    # Older versions of TensorFlow number the replicas from 0 on each worker.
     worker = multi_worker_util.id_in_cluster(cluster, strategy._task_type, strategy._task_id)
     return worker * len(strategy.worker_devices) + number
 
@@ -157,7 +157,7 @@ def remove_marks(node: tf.NodeDef) -> None:
 
 
 def outside(tensor: tf.Tensor) -> tf.Tensor:
-    """For a function's stand-in for a tensor from around it, that tensor. Otherwise `tensor`."""
+    """The outer tensor that a function has captured as `tensor`, or else `tensor` itself."""
     while tensor.op.type == "Placeholder" and tensor.graph.building_function:
         captures = zip(tensor.graph.internal_captures, tensor.graph.external_captures)
         outer = next((outer for inner, outer in captures if inner is tensor), None)

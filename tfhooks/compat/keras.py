@@ -33,7 +33,8 @@ class TrainingCallback(tf.keras.callbacks.Callback):
 
 
 def steps_per_execution(model: Any) -> int:
-    """Older versions of Keras 2 keep this only in a private variable, and graph mode has none."""
+    """How many steps Keras runs in each call of its train function."""
+    # Older versions of Keras 2 keep it only in a private variable, and graph mode has none.
     steps = getattr(model, "steps_per_execution", None)
     steps = getattr(model, "_steps_per_execution", None) if steps is None else steps
     return 1 if steps is None else value_of(steps)
@@ -50,7 +51,7 @@ def when_fit_raises(model: Any, callback: Callable[[], None]) -> Iterator[None]:
         try:
             return method(*args, **kwargs)
         except (StopIteration, tf.errors.OutOfRangeError):
-            raise  # The end of an epoch's data.
+            raise  # This is only the end of an epoch's data.
         except BaseException:
             callback()
             raise
@@ -64,7 +65,8 @@ def when_fit_raises(model: Any, callback: Callable[[], None]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for instance, name in methods:
             stack.enter_context(wrapped_method(instance, name, guard))
-        if not tf.executing_eagerly():  # There `fit` has taken its `train_function` already.
+        # In graph mode, `fit` already holds its `train_function`, so the class is patched instead.
+        if not tf.executing_eagerly():
             stack.enter_context(patched((kind, "__call__", functools.partialmethod(guarded_call))))
         yield
 

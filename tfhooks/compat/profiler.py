@@ -26,7 +26,7 @@ def profiler_is_active() -> bool:
     """Whether a profile is being recorded in this process, which makes `FULL_TRACE` raise."""
     if not HAS_PROFILER:
         return False
-    # Only `enabled` knows of a capture through the profiler server. Newer versions call it.
+    # Only `enabled` sees a capture by the profiler server. In newer versions it is a function.
     enabled = trace.enabled() if callable(trace.enabled) else trace.enabled
     return bool(enabled) or profiler_v2._profiler is not None
 

@@ -32,7 +32,7 @@ _CORES_PER_HOST = 8
 
 
 def tpu_system(cores: int, hosts: int) -> ContextManager[None]:
-    """Whoever asks finds a TPU with so many cores on so many hosts, which is never preempted."""
+    """A context in which TensorFlow finds a TPU of this size, which is never preempted."""
     context_class = tpu_context._InternalTPUContext
     real_job = context_class.master_job.fget
 
@@ -61,7 +61,8 @@ def tpu_system(cores: int, hosts: int) -> ContextManager[None]:
         cluster_def = getattr(config.session_config, "cluster_def", None)
         return query(context._get_master_address(), cluster_def)
 
-    def master_job(context: Any) -> str | None:  # With none, all hosts' ops would be task 0's.
+    # Without a job name, TPUEstimator would put the ops of every host on task 0.
+    def master_job(context: Any) -> str | None:
         return real_job(context) or ("localhost" if hosts > 1 else None)
 
     return patched(
@@ -96,7 +97,7 @@ def _metadata(cores: int, hosts: int, job: str | None) -> Any:
 
 
 def _topology(cores: int, hosts: int) -> bytes:
-    """Chips of two cores in a grid that is as square as can be, as those of a v2 or v3 are."""
+    """A topology like that of a v2 or v3: chips of two cores, in a nearly square grid."""
     on_a_chip = 1 if cores // hosts % 2 else 2
     chips = cores // on_a_chip
     width = max(n for n in range(1, chips + 1) if not chips % n and n * n <= chips)
@@ -204,7 +205,7 @@ def feed_threads_ended() -> Iterator[None]:
         closer.join(_CLOSE_SECS)
 
     def close_with(session: tf.Session, own_feeds: list[Any]) -> None:
-        with contextlib.suppress(tf.errors.OpError):  # Its worker may be gone.
+        with contextlib.suppress(tf.errors.OpError):  # The session's worker may be gone.
             real_close(session)
         for feed in own_feeds:
             feed.stop()
@@ -218,8 +219,9 @@ def feed_threads_ended() -> Iterator[None]:
         try:
             yield
         finally:
-            for session in list(feeds):  # Such as that of a predict() that was not read to its end.
-                time.sleep(_GRACE_SECS)  # For the infeed to fill up, and so stop fetching batches.
+            # A predict() that was not read to its end leaves its session open.
+            for session in list(feeds):
+                time.sleep(_GRACE_SECS)  # Once the infeed is full, it stops fetching batches.
                 session.close()
 
 
@@ -243,7 +245,7 @@ def sessions_redirected(redirect: Callable[[str], str]) -> ContextManager[None]:
 def sessions_replaced(
     needs_stand_in: Callable[[tf.Graph], bool], open_stand_in: Callable[[tf.Session], tf.Session]
 ) -> ContextManager[None]:
-    """At its first run, a session whose graph needs a stand-in takes over that one's runtime.
+    """At its first run, a session with a TPU graph takes over the runtime of a stand-in session.
 
     The runtime finds feeds and fetches by name, so every way to run, and closing, then reach the
     stand-in's graph, while `session.graph` and Python's checks of fetches stay as they were.

@@ -37,7 +37,10 @@ def kernels_for(op_type: str) -> list[Any]:
 
 @functools.lru_cache(maxsize=None)
 def can_compile() -> bool:
-    """The `tensorflow-tpu` wheel has no back end for the CPU. Trying registers XLA's kernels."""
+    """Whether XLA can compile for the CPU, which it cannot in the `tensorflow-tpu` wheel.
+
+    The attempt also makes TensorFlow register XLA's kernels.
+    """
     with tf.Graph().as_default(), tf.xla.experimental.jit_scope(), tf.Session() as session:
         try:
             session.run(tf.negative(tf.random.uniform([])))

@@ -15,8 +15,8 @@ class _Chip(NamedTuple):
 
     teraflops: float
     gibibytes: float
-    in_name: int = 1  # A TPU's name counts its TensorCores.
-    cores: int = 1  # As a program sees them. The two TensorCores of a v4 or a v5p act as one.
+    in_name: int = 1  # How much one chip adds to the number in a TPU's name.
+    cores: int = 1  # The cores that a program sees. A v4's or a v5p's two act as one.
 
 
 _TPUS = {
@@ -54,7 +54,7 @@ class Device(NamedTuple):
 
 
 def device_named(name: str, argument: str = "device") -> Device:
-    """For a name such as "v3-8", "A100" or "8xH100", or a description of one core.
+    """The device with a name such as "v3-8" or "8xH100", or with a description of its cores.
 
     >>> device_named("v3-32").peak_flops, device_named("gpu:cores=2,gb=24,tflops=165").cores
     (1968000000000000.0, 2)
@@ -73,7 +73,7 @@ def device_named(name: str, argument: str = "device") -> Device:
         cores = whole_number("cores", facts.get("cores", 1))
         return _of_chips(name, described[1] == "tpu", chip, cores)
     raise ValueError(
-        f'{argument}={name!r} is no known hardware. Give a TPU such as "v3-8" '
+        f'{argument}={name!r} is not a known device. Give a TPU such as "v3-8" '
         f'({", ".join(_TPUS).replace("7x", "tpu7x")}), GPUs such as "8xA100" '
         f'({", ".join(_GPUS).upper()}), or a description such as "gpu:cores=2,gb=24,tflops=165".'
     )

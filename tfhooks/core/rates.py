@@ -55,13 +55,13 @@ class Span(NamedTuple):
 
 
 class Stopwatch:
-    """Adds up the intervals between steps. Its readings only grow, whatever the step does.
+    """Adds up the time between steps. Its totals never fall, even if the global step goes back.
 
     Between two runs, hooks and the loop do some work at every step and some only now and then.
     The median of that time counts as part of a step, and the rest as overhead.
 
     Attributes:
-        gap_secs: Add the time between two runs that is no known pause.
+        gap_secs: The time between runs since the last step, less known pauses. Callers add to it.
     """
 
     def __init__(self, step: int, now: float) -> None:
@@ -72,7 +72,7 @@ class Stopwatch:
         self._secs = self._timed_secs = 0.0
         self._work = self._timed_work = _NO_WORK
         self._gaps: collections.deque[float] = collections.deque(maxlen=_RECENT_GAPS)
-        self._new_gaps = 0  # How many of the last of those are not split yet.
+        self._new_gaps = 0  # How many of the newest gaps `_split_gaps` has not seen yet.
         self.gap_secs = self._extra_secs = 0.0
         self._recurring_secs, self._recurrences, self._recurred_at = 0.0, 0, step
 
@@ -133,7 +133,7 @@ class Stopwatch:
         done = self.step - self._first_step
         if self.step >= last_step or done <= 0:
             return 0.0
-        # Regular pauses are counted on from the last one, unless the next is overdue.
+        # Future regular pauses are projected from the last one, unless the next is overdue.
         since = self._recurred_at - self._first_step
         if not since or done - since > since / max(self._recurrences, 1):
             since = done
@@ -148,7 +148,7 @@ _NO_WORK = Work()
 
 @dataclasses.dataclass
 class Workload:
-    """What is given about the job. Each fact adds the keys that follow from it."""
+    """What the user has said about the job. Each field that is set adds keys to a record."""
 
     batch_size: int | None = None
     steps_per_epoch: float | None = None

@@ -20,7 +20,7 @@ class Metric(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """Any number of rows in four lines: each column's sum, maximum, minimum and last value."""
+    """A summary of many rows. `lines` holds each column's sum, maximum, minimum and last value."""
 
     rows: int
     lines: np.ndarray

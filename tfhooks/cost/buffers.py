@@ -33,7 +33,7 @@ _HANDLES = {dtype.as_datatype_enum for dtype in (tf.resource, tf.string, tf.vari
 
 
 class Buffer(NamedTuple):
-    """`copies` is None for what a loop of unknown length keeps from each trip."""
+    """A tensor's lifetime. `copies` is None if a loop of unknown length keeps one per trip."""
 
     value: Value
     first: int
@@ -52,14 +52,14 @@ def find_buffers(step: dict[Op, str], *, with_xla: bool) -> list[Buffer]:
 
 
 def growing_with_the_batch(step: dict[Op, str], roots: Iterable[Op]) -> set[Op]:
-    """The ops whose results have an entry for each example. A weight's gradient has not."""
+    """The ops whose results have an entry for each example. A weight's gradient has none."""
 
     def data_of(op: Op) -> list[Op]:
         return [] if reads_only_a_shape(op) else op.sources()
 
     from_input = reach(roots, reverse(step, data_of))
     forward = {op for op in from_input if step.get(op) == FORWARD}
-    # The gradient of an activation goes on to meet another activation.
+    # An activation's gradient is later combined with another activation, and a weight's is not.
     meetings = [op for op in step if step[op] == BACKWARD and not forward.isdisjoint(data_of(op))]
     gradients = reach([source for op in meetings for source in data_of(op)], data_of)
     return forward | (gradients & from_input)
@@ -85,7 +85,8 @@ class _Lifetimes:
         self._step, self._with_xla = step, with_xla
         self._position = _schedule(step)
         self._loop_ends: dict[Loop, int] = {}
-        self._readers = collections.defaultdict(list)  # Of each array, list or stack.
+        # The ops that read each array, list or stack.
+        self._readers = collections.defaultdict(list)
         for op, position in self._position.items():
             self._loop_ends.update(dict.fromkeys(_loops_around(op), position))
             if op.inputs and op.inputs[0].contents and item_put_by(op) is None:
@@ -95,7 +96,8 @@ class _Lifetimes:
         self._copies: dict[Hashable, int | None] = {}
 
     def buffers(self) -> list[Buffer]:
-        for op in reversed(list(self._position)):  # So that a value's own last use is known.
+        # Going backwards, the last use of an op's result is known before its inputs are reached.
+        for op in reversed(list(self._position)):
             if not reads_only_a_shape(op):
                 self._note_uses(op)
         return [
@@ -106,7 +108,8 @@ class _Lifetimes:
 
     def _note_uses(self, op: Op) -> None:
         until = self._position[op]
-        if not self._has_memory(op):  # Whoever uses its result really uses its inputs.
+        # The op has no buffer, so its inputs stay in memory for as long as its result is in use.
+        if not self._has_memory(op):
             keys = [op] if op.type == "Merge" else op.outputs
             until = max([until, *(self._last.get(key, 0) for key in keys)])
         for value in op.inputs:
@@ -118,7 +121,8 @@ class _Lifetimes:
             self._keep_from_each_trip(
                 item, op, max(readers, key=self._position.__getitem__, default=op)
             )
-        elif op.type == "StackPopV2" and len(op.inputs) > 1:  # A step needs its item, and no push.
+        # The push is not part of the step, so the popped item is kept from here.
+        elif op.type == "StackPopV2" and len(op.inputs) > 1:
             self._keep_from_each_trip(op.inputs[1], op.inputs[1].source, op)
 
     def _use(self, value: Value, until: int) -> Hashable:
@@ -169,7 +173,7 @@ def _schedule(step: dict[Op, str]) -> dict[Op, int]:
 
 
 def _loops_around(op: Op) -> list[Loop]:
-    """A TPU's loop over steps counts as one trip."""
+    """The loops that repeat an op. A TPU's loop over steps is not one, as it counts one trip."""
     return [
         each for each in regions_around(op.region) if isinstance(each, Loop) and each.trips != 1
     ]

@@ -12,7 +12,8 @@ import tensorflow.compat.v1 as tf
 from tfhooks.cost.ops import Contents, Op, Shape, Value, as_shape, either, is_known, refined
 
 _HANDLES = {tf.resource.as_datatype_enum, tf.variant.as_datatype_enum}
-# The position of the input that holds: the length; one item; many items along its first axis.
+# These three tables give the position of the input that holds a container's length, one item, or
+# many items along its first axis.
 _LENGTH = {"TensorArrayV3": 0, "TensorListReserve": 1}
 _PUTS_ONE = {
     "OptionalFromValue": 0,
@@ -82,7 +83,7 @@ def _put(op: Op, contents: Contents) -> None:
 
 
 def _may_resize(op: Op, length: int | None) -> bool:
-    """Only its writes tell that a list has `dynamic_size`."""
+    """Whether `op` may change a list's length. Only the writes show that it has `dynamic_size`."""
     if op.type == "TensorListScatterIntoExistingList" and length is not None:
         indices = op.inputs[2]
         if indices.constant is not None:

@@ -48,7 +48,7 @@ def count_flops(graph: Any, *, batch_size: int | None = None, fetches: Any = Non
 
 
 def as_graph(graph: Any, fetches: Any, caller: str) -> tuple[Any, tf.GraphDef, set[str] | None]:
-    """What a user gave as a `Graph` or a `GraphDef`, as the latter, and the ops to fetch."""
+    """The graph that a user gave, its `GraphDef`, and the names of the ops to fetch."""
     if hasattr(graph, "structured_outputs") and not isinstance(graph, tf.Graph):
         graph = graph.graph
     if not isinstance(graph, (tf.Graph, tf.GraphDef)):
@@ -92,7 +92,7 @@ def count_estimator_flops(
 
 @contextlib.contextmanager
 def _garbage_collector_paused() -> Iterator[None]:
-    """A count keeps nearly all it allocates. Looking for garbage there would double its time."""
+    """A count frees almost nothing, and collecting garbage during it would double its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -70,7 +70,7 @@ def layer_name(layer: Scopes, depth: int) -> str:
 
 
 def _tied_scopes(forward: set[Op]) -> dict[Scopes, Scopes]:
-    """TensorFlow numbers a scope that is entered again, as "a_1", though its weights are "a"'s."""
+    """Maps a re-entered scope such as "a_1" to the scope "a" whose weights it uses."""
     owners: dict[Scopes, set[Scopes]] = defaultdict(set)
     for op in forward:
         for weight in (source for source in op.sources() if source.type in VARIABLES):
@@ -82,12 +82,12 @@ def _tied_scopes(forward: set[Op]) -> dict[Scopes, Scopes]:
 
 
 class Places:
-    """The layers are the scopes in which the forward pass does something."""
+    """Assigns ops and variables to layers, which are the scopes that the forward pass works in."""
 
     def __init__(self, ops: list[Op], step: dict[Op, str]) -> None:
         self._step = step
         forward: set[Op] = set()
-        for op in ops:  # A gradient may be of an op whose own result is never used.
+        for op in ops:  # An op whose result is unused is not in the step, but its gradient may be.
             follows = op not in step and not forward.isdisjoint(op.sources())
             if step.get(op) == FORWARD or (follows and not is_gradient(op.name)):
                 forward.add(op)
@@ -106,7 +106,7 @@ class Places:
         return self._untied(self._split(outer + layer_of(op.name))[0])
 
     def of_name(self, name: str) -> Scopes:
-        """For an op that TensorFlow added or renamed before it ran the graph."""
+        """The layer of an op that TensorFlow added or renamed before it ran the graph."""
         return self._untied(self._split(layer_of(name))[0])
 
     def of_variable(self, name: str) -> Scopes:
@@ -119,7 +119,7 @@ class Places:
         return layer
 
     def _split(self, scopes: Scopes) -> tuple[Scopes, Scopes]:
-        """The layer that as many of the first scopes as possible stand for, and the others."""
+        """Splits `scopes` into the layer that most of its first scopes name, and the rest."""
         for n in range(len(scopes), 0, -1):
             if scopes[:n] in self._layers:
                 return scopes[:n], scopes[n:]

@@ -27,7 +27,7 @@ class Carried:
     start: Value
     current: Value
     declared: Shape
-    length: int | None  # Before the loop, if it is a list.
+    length: int | None  # If the variable is a list, its length before the loop.
     next: Value | None = None
 
     def stride(self) -> Any:
@@ -60,7 +60,7 @@ class Loop(Region):
         self.trips = None if trips is None or trips == math.inf else int(trips)
 
     def result(self, variable: Carried) -> Value:
-        """A variable after the loop. A counter's is the number of trips of the gradient's loop."""
+        """A variable's value after the loop. A counter's sets the gradient loop's trips."""
         current, stride, start = variable.current, variable.stride(), variable.start.constant
         value = Value(current.source, current.dtype, current.shape, None, current.contents)
         if stride is not None and self.trips is not None:

@@ -91,7 +91,8 @@ class StepMemory:
         shapes = [value.shape for op in inputs for value in op.outputs if value.shape]
         found = find_batch_size(graph_def, shapes, told=told)
         batch_size = found.size if found else batch_size
-        self._share = batch_size and -(-batch_size // self._replicas)  # Of each replica.
+        # The examples that each replica reads.
+        self._share = batch_size and -(-batch_size // self._replicas)
         first_axes = {shape[0] for shape in shapes}
         self._is_batch_unclear = not found and len(first_axes) > 1 and self._share not in first_axes
         if not inputs and self._share:  # The batch is a constant in the graph.
@@ -124,9 +125,9 @@ class StepMemory:
         flops, scale = self._flops, batch_size / built_for if batch_size and built_for else 1
         work = (flops.forward + flops.backward) * scale
         work += flops.optimizer * device.cores / self._replicas
-        notes = [f"The weights stay split as for the graph's {self._replicas} cores."] * (
-            self._is_split and device.cores != self._replicas
-        )
+        notes = [
+            f"The weights are still split as the graph splits them, over {self._replicas} cores."
+        ] * (self._is_split and device.cores != self._replicas)
         if batch_size and batch_size % device.cores and not self._is_split:
             notes.append(
                 f"The batch does not divide among {device.cores} cores, and is rounded up."
@@ -144,7 +145,10 @@ class StepMemory:
         )
 
     def _find_variables(self) -> tuple[list[_Variable], bool]:
-        """And whether each core has its own. The weights are those that the forward pass reads."""
+        """The step's variables, and whether they are split among the cores.
+
+        Those that the forward pass reads are weights, and the rest are the optimizer's state.
+        """
         captured = {
             inner.op.name: (
                 tuple(variable.shape.as_list()),
@@ -233,7 +237,10 @@ class StepMemory:
 
 @functools.lru_cache(maxsize=4096)
 def _rescaled(shape: tuple[int, ...], old: int, new: int, is_split: bool) -> tuple[int, ...]:
-    """The batch is the first axis that holds it a whole number of times, as `[batch * length]`."""
+    """The shape for a batch of `new` in place of `old` examples.
+
+    The batch is on the first axis whose size is a multiple of `old`, as `[batch * length]` is.
+    """
     axes = [axis for axis, size in enumerate(shape) if size % old == 0]
     if not axes and not is_split:  # It is a sum over the batch.
         return shape
@@ -242,7 +249,7 @@ def _rescaled(shape: tuple[int, ...], old: int, new: int, is_split: bool) -> tup
 
 
 def _padded_axes(op: Op) -> _Axes:
-    """For images, the batch and the channels. Otherwise the last axis, and any other."""
+    """The axes that a TPU pads: an image's channels and batch, or else the last and any other."""
     if not _OF_IMAGES.fullmatch(op.type):
         return _Axes(-1)
     return _Axes(1 if op.attr("data_format").s.startswith(b"NC") else -1, 0)
@@ -250,7 +257,7 @@ def _padded_axes(op: Op) -> _Axes:
 
 @functools.lru_cache(maxsize=4096)
 def _size(shape: tuple[int, ...], dtype: int, padded: _Axes | None) -> int:
-    """In bytes. Of the layouts that `padded` allows, the compiler is taken to pick the smallest."""
+    """A tensor's bytes, assuming that the compiler picks the layout with the least padding."""
     size = product(shape) * tf.as_dtype(dtype).size
     if not padded or len(shape) < 2 or not size:
         return size

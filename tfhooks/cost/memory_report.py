@@ -11,7 +11,7 @@ from tfhooks.cost.report import as_table, in_table_order, layer_namer
 
 KINDS = ("weights", "optimizer", "activations")
 WEIGHTS, STATE, ACTIVATIONS = KINDS
-ERROR = 0.25  # Of the total. docs/memory.md has the measurements.
+ERROR = 0.25  # The estimate's error, as a share of the total. docs/memory.md has the measurements.
 _MOST_TENSORS = 5
 
 
@@ -34,11 +34,11 @@ class MemoryReport:
     Attributes:
         device: Its name, as given.
         batch_size: The global batch size, or None if the graph shows none.
-        memory: Bytes a core: "weights", "optimizer", "activations", "total" and "capacity".
+        memory: Bytes per core: "weights", "optimizer", "activations", "total" and "capacity".
         verdict: "fits", "no", or "tight" if the capacity is within 25% of the total.
         max_batch_size: The largest global batch that divides among the cores, and whose total is
             within the capacity. 0 if there is none, and None if the graph shows no batch.
-        min_step_secs: A floor for a step's time: its FLOPs at the device's peak.
+        min_step_secs: A lower bound for a step's time: its FLOPs at the device's peak.
         padding: The bytes of the total that a TPU's padding wastes.
         unknown: The ops whose results have no known size. With any, the total is a lower bound.
     """
@@ -60,7 +60,8 @@ class MemoryReport:
         self.memory = {kind: sum(each.size for each in held if each.kind == kind) for kind in KINDS}
         total = sum(self.memory.values())
         self.memory.update(total=total, capacity=device.capacity)
-        is_certain = total - self.memory[ACTIVATIONS] > device.capacity  # Variables are exact.
+        # The variables' size is exact, so there is no doubt if they alone exceed the capacity.
+        is_certain = total - self.memory[ACTIVATIONS] > device.capacity
         if abs(total - device.capacity) <= ERROR * total and not is_certain:
             self.verdict = "tight"
         else:
@@ -113,7 +114,7 @@ def details(report: MemoryReport) -> str:
 
 
 def summary(reports: list[MemoryReport], steps: int | None = None) -> str:
-    """A row for each device, and what qualifies them."""
+    """A row for each device, and notes on how far the figures can be trusted."""
     headers = ["device", "batch", "GiB a core", "of", "verdict", "largest batch", "least step"]
     rows = [
         [
@@ -130,7 +131,8 @@ def summary(reports: list[MemoryReport], steps: int | None = None) -> str:
     ]
     lines = [as_table(headers + ["least job"] * bool(steps), rows, left=(0, 4)), ""]
     lines.append(
-        f"Memory is an estimate, usually within {ERROR:.0%}. Times are floors, at the peak FLOP/s."
+        f"Memory is an estimate, usually within {ERROR:.0%}. Times are lower bounds, which assume "
+        "the device's peak FLOP/s."
     )
     lines += dict.fromkeys(f"{each.device}: {note}" for each in reports for note in each._notes)
     unknown = sorted({name for each in reports for name in each.unknown})

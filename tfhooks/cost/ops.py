@@ -52,7 +52,7 @@ class Region:
 
 
 class Branch(Region):
-    """Of the branches that share a parent and a `choice`, one runs."""
+    """A conditional's branch. Only one of those with the same parent and `choice` runs."""
 
     def __init__(self, parent: Region, choice: Value) -> None:
         super().__init__(parent)
@@ -62,7 +62,8 @@ class Branch(Region):
 class Op:
     """One op. `inputs` are the values it needs, and `after` the ops that it waits for.
 
-    In the gradient of a function, `forward_call` is that function's call if no name tells of it.
+    For an op in a function's gradient, `forward_call` is the call of that function. It is set only
+    where the op's name does not show which call that was.
     """
 
     __slots__ = (
@@ -108,7 +109,7 @@ class Op:
 
 
 def reverse(ops: Iterable[Op], edges: Callable[[Op], Iterable[Op]]) -> Callable[[Op], list[Op]]:
-    """`edges`, followed the other way."""
+    """A function from an op to the ops whose `edges` lead to it."""
     followers = defaultdict(list)
     for op in ops:
         for earlier in edges(op):

@@ -144,7 +144,7 @@ def _table(report: FlopReport, depth: int | None) -> str:
     if report.one_hot:
         lines.append(
             f"One-hot lookups are {report.one_hot / report.total:.1%} of all FLOPs. A gather would "
-            "need none, so they flatter mfu."
+            "need none of those, so they make mfu look higher than it is."
         )
     return "\n".join([text, "", *lines, *describe_uncounted(report.uncounted)])
 

@@ -18,7 +18,7 @@ _REGISTERED: dict[str, Rule] = {}
 
 
 class UncountableError(Exception):
-    """Its message is the reason that the report gives."""
+    """An op's FLOPs cannot be counted. The message is the reason that the report gives."""
 
 
 def register_flop_rule(op_type: str, rule: Callable[[list[Any], list[Any]], float]) -> None:

@@ -50,7 +50,10 @@ def find_step(ops: list[Op], fetches: Collection[str] | None) -> dict[Op, str]:
 
 
 def _needed_by(op: Op) -> list[Op]:
-    """Keras's recurrent layers call their cell once more, for the shape of its result alone."""
+    """The ops that must run before `op`. An input that gives only a known shape need not.
+
+    Keras's recurrent layers call their cell once more, for the shape of its result alone.
+    """
     return (
         [] if reads_only_a_shape(op) and all(is_known(v.shape) for v in op.inputs) else op.sources()
     )
@@ -67,7 +70,7 @@ def _fetched(ops: list[Op]) -> set[Op]:
 
 
 def _differentiated(ops: list[Op], gradients: set[Op]) -> set[Op]:
-    """The ops that make the loss. No gradient needs the last of them, but a step reports it."""
+    """The ops that compute the loss. A step reports it, though no gradient needs its value."""
     names = set()
     for op in gradients:
         own_name = op.node.name

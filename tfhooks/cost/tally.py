@@ -1,4 +1,4 @@
-"""Adds up a step: loops times their trips, the costlier branches, and a TPU times its cores."""
+"""Adds up a step's FLOPs over a loop's trips, a conditional's costlier branch and all cores."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tfhooks.cost.ops import Branch, Op, Region, regions_around
 from tfhooks.cost.report import OpCost, Uncounted
 from tfhooks.cost.rules import UncountableError, flops_of, is_product
 
-# A loop around one of these is the loop over steps, of which one is counted.
+# A loop around one of these ops is a TPU's loop over steps, of which one trip is counted.
 _ONCE_A_STEP = {"InfeedDequeue", "InfeedDequeueTuple", "TPUReplicateMetadata"}
 
 

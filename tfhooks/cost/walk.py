@@ -105,7 +105,10 @@ class _Walk:
         return True
 
     def _forward_call(self, op: Op, name: str) -> Op | None:
-        """A tape calls a function's gradient outside any scope, with the forward call's results."""
+        """The call whose gradient `op` computes, if `op` has no gradient scope to show it.
+
+        A tape calls a function's gradient outside any scope, with the forward call's results.
+        """
         attrs = self.functions[name].attr
         if "forward_function_name" not in attrs or is_gradient(op.node.name):
             return None
@@ -155,7 +158,7 @@ class _Walk:
         return values
 
     def _merge(self, op: Op, index: int, inputs: list[Value]) -> Op:
-        """Each result gets an op of its own, so that an unused one adds no ops to the step."""
+        """Adds an op for one result of a loop or branch, so that an unused result costs nothing."""
         merge = Op(f"{op.name}:{index}", tf.NodeDef(op="Merge"), inputs, [], op.region, op.tpu)
         self.ops.append(merge)
         return merge

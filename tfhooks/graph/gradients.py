@@ -33,11 +33,11 @@ def differentiated_op(name: str) -> str | None:
 
 
 class Updates:
-    """The optimizers and the gradients that this thread's code makes while it is `noting`.
+    """Collects the optimizers and gradients that this thread makes inside `with noting():`.
 
     Attributes:
-        optimizers: Those of TensorFlow 1 that were applied, or that have their own way to be.
-        gradients: For each outermost call for gradients: of what, by what, and the results.
+        optimizers: The v1 optimizers that applied gradients, or that override `apply_gradients`.
+        gradients: The targets, variables and results of each call that computed gradients.
     """
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ def _noting_gradients(real: Callable[..., Any], first: int) -> Callable[..., Any
     def function(*args: Any, **kwargs: Any) -> Any:
         own = _watchers()
         for watcher in own:
-            watcher.depth += 1  # The gradients of loops and functions call it again.
+            watcher.depth += 1  # The gradient of a loop or a function makes nested calls.
         try:
             results = real(*args, **kwargs)
         finally:
@@ -87,12 +87,12 @@ def _noting_gradients(real: Callable[..., Any], first: int) -> Callable[..., Any
 
 
 def _watch_updates() -> ContextManager[None]:
-    def has_its_own_way(optimizer: Any) -> bool:
+    def overrides_apply(optimizer: Any) -> bool:
         return type(optimizer).apply_gradients is not base.apply_gradients
 
     base = tf.train.Optimizer
     return patched(
-        (base, "__init__", _noting_optimizer(base.__init__, has_its_own_way)),
+        (base, "__init__", _noting_optimizer(base.__init__, overrides_apply)),
         (base, "apply_gradients", _noting_optimizer(base.apply_gradients, lambda _: True)),
         (*GRADIENTS_FUNCTION, _noting_gradients(getattr(*GRADIENTS_FUNCTION), 0)),
         (tf.GradientTape, "gradient", _noting_gradients(tf.GradientTape.gradient, 1)),

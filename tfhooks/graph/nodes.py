@@ -28,7 +28,7 @@ def producer(reference: str) -> str:
 
 
 def after(references: Iterable[str]) -> list[str]:
-    """Control inputs that wait for these."""
+    """The control inputs that make a node wait for the nodes behind these references."""
     return sorted({f"^{producer(reference)}" for reference in references})
 
 
@@ -66,7 +66,7 @@ class Body:
     def add(
         self, name: str, op: str, inputs: Sequence[str] = (), output: str = "output", **attrs: Any
     ) -> str:
-        """Adds a node. Returns a reference to its `output`, which only a function spells out."""
+        """Adds a node, and returns a reference to it. In a function, that names its `output`."""
         attrs = {key: _as_attr(value) for key, value in attrs.items()}
         self._nodes.add(name=name, op=op, input=inputs, attr=attrs, device=self._device)
         return f"{name}:{output}:0" if self._is_function else name

@@ -1,4 +1,4 @@
-"""The lines of the user's code that made things."""
+"""Finds the line of the user's own code that made an op or a call."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ def plain_name(name: str) -> str:
 
 
 def is_numbered(value: Any) -> bool:
-    """Whether the op is one of several namesakes, which TensorFlow tells apart by numbers."""
+    """Whether several ops asked for this name, so that TensorFlow numbered them."""
     graph, name = value.op.graph, value.op.name
     try:
         return bool(re.search(r"_\d+$", name) or graph.get_operation_by_name(f"{name}_1"))
@@ -67,7 +67,7 @@ def near_matches(name: str) -> str:
     wanted = name.partition(":")[0].lower()
 
     def rank(each: str) -> tuple[bool, bool, int]:
-        """An op that is named so comes first, and then the last in a scope that is."""
+        """Puts a match in the op's own name before a match in its scope, and constants last."""
         is_own = wanted in each.lower().rpartition("/")[2]
         return not is_own, scalars[each].op.type == "Const", len(each) * is_own
 
@@ -87,6 +87,6 @@ def _variables() -> list[tf.Variable]:
 
 
 def _scope() -> str:
-    """Where `model_fn` was called. Ask once it has returned."""
+    """The name scope around `model_fn`. Call this only after `model_fn` has returned."""
     scope = tf.get_default_graph().get_name_scope()
     return f"{scope}/" if scope else ""

@@ -56,7 +56,7 @@ def _moves_the_step(op: tf.Operation) -> bool:
 
 
 class TrainingRuns:
-    """The runs whose fetches cause everything that `train_op` does."""
+    """Tells whether a run's fetches would do everything that `train_op` does."""
 
     def __init__(self, train_op: Any) -> None:
         self._graph = tf.get_default_graph()
@@ -73,7 +73,8 @@ class TrainingRuns:
             if len(self._seen) == _REMEMBERED:
                 self._seen.clear()
             trains = self._updates <= needed_by(self._ops(flat))
-            self._seen[key] = trains, flat  # While they are held, their ids are not reused.
+            # Holding the fetches keeps Python from reusing their ids.
+            self._seen[key] = trains, flat
         return self._seen[key][0]
 
     def _ops(self, fetches: list[Any]) -> list[tf.Operation]:
@@ -83,7 +84,7 @@ class TrainingRuns:
 
 
 def _ungrouped(ops: list[tf.Operation]) -> set[tf.Operation]:
-    """Two `tf.group`s of the same updates are the same train op."""
+    """Replaces each `tf.group` with its members, so that two groups of the same ops are equal."""
     members = [_ungrouped(op.control_inputs) if op.type == "NoOp" else set() for op in ops]
     return {member for op, inner in zip(ops, members) for member in inner or [op]}
 

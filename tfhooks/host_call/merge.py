@@ -1,4 +1,4 @@
-"""One host_call from several."""
+"""Merges several host_calls into one."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _checked(call: Any) -> HostCall:
 
 
 def users_calls(host_call: HostCall | None) -> list[HostCall]:
-    """The parts of a host_call that are no builder's."""
+    """The parts of a host_call that the user wrote, leaving out those of a `HostCallBuilder`."""
     if not host_call:
         return []
     if hasattr(host_call[0], "calls"):

@@ -137,7 +137,7 @@ def _left_edges(low: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
 
 
 class Image(Picture):
-    """Each core's first images, after their number, since a batch may be short."""
+    """Sends each core's first images, preceded by their number, since a batch may be short."""
 
     def __init__(self, name: str, value: Any, max_outputs: int) -> None:
         super().__init__(name, value)

@@ -1,4 +1,4 @@
-"""Takes what users give a builder or a hook, be it a value or its name, or says why not."""
+"""Checks and converts the values, or names of values, that users give a builder or a hook."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def as_scalar(name: str, value: Any) -> Any:
             "as with tf.reduce_mean, or add it as a histogram."
         )
     if tensor.shape.ndims is None and not is_variable(tensor):
-        # Only a run can tell, and TensorFlow's error then names the op.
+        # The shape is known only at run time. TensorFlow's error will then quote this op's name.
         label = re.sub("[^A-Za-z0-9]", "_", name)
         return tf.reshape(tensor, [], name=f"tfhooks/{label}_must_be_a_scalar")
     return tensor

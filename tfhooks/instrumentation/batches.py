@@ -14,14 +14,14 @@ _UNKNOWN = -(2**40)  # A count that stays below 0 when the other replicas' are a
 
 
 class Batch(NamedTuple):
-    """The examples of one pass over all this job's cores and replicas, or a tensor of one's own."""
+    """The examples of one pass: a fixed `size` for all cores, or a `tensor` for each core's own."""
 
     size: int | None = None
     tensor: tf.Tensor | None = None
 
 
 def find_batch(job: Job, inputs: Any) -> Batch:
-    """Says what it went by, or that it cannot tell. `inputs` are the features and the labels."""
+    """Finds the batch in the features and labels, and logs where it came from or that it failed."""
     tensors = [each for each in tf.nest.flatten(inputs) if isinstance(each, _TENSORS)]
     tensors = [each for each in tensors if each.shape.ndims]
     shapes = [each.shape.as_list() for each in tensors]
@@ -56,7 +56,10 @@ def _copies(job: Job) -> tuple[int, str]:
 
 
 def _count(tensors: list[Any], nominal: int | None) -> tf.Tensor:
-    """The first axis, unless the tensors disagree or their second is the batch, as after time."""
+    """Counts the examples along the first axis, or gives `_UNKNOWN` where that is in doubt.
+
+    It is in doubt if the tensors disagree, or if the batch seems to come second, after time.
+    """
     shapes = [_shape(each) for each in tensors]
     count = shapes[0][0]
     doubts = [tf.not_equal(shape[0], count) for shape in shapes[1:]]

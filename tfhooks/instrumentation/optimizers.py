@@ -24,13 +24,13 @@ _RATE_ATTRIBUTES = (
     "learning_rate",
     "lr",
 )
-_MOST_RATES = 4  # With more, they are a rate for each layer and not an optimizer's.
+_MOST_RATES = 4  # More rates than this are taken to be per-layer rates, and left out.
 
 
 def learning_rates(updates: Updates, takeover: Takeover) -> dict[str, Any]:
     """The rate of each optimizer, under `learning_rate`, `learning_rate_1` and so on."""
     rates = [
-        (rate, f"{type(optimizer).__name__}'s")
+        (rate, f"the learning rate of {type(optimizer).__name__}")
         for optimizer in updates.optimizers
         for rate in [_rate_of(optimizer, takeover)]
         if rate is not None
@@ -50,7 +50,9 @@ def _rate_of(optimizer: Any, takeover: Takeover) -> Any:
     for name in _RATE_ATTRIBUTES:
         rate = vars(optimizer).get(name)
         if isinstance(rate, Mapping) and rate:
-            takeover.job.once.explain("Of the layers' learning rates, the highest is reported.")
+            takeover.job.once.explain(
+                "Each layer has its own learning rate. The highest is reported."
+            )
             rate = tf.reduce_max(list(rate.values()))
         if isinstance(rate, numbers.Real):
             return tf.constant(rate, tf.float32)
@@ -60,7 +62,7 @@ def _rate_of(optimizer: Any, takeover: Takeover) -> Any:
 
 
 def _rates_in_graph(takeover: Takeover, *, only_keras: bool) -> list[tuple[tf.Tensor, str]]:
-    """For Keras's optimizers, and for updates that are written out with no optimizer."""
+    """Finds the rates of Keras's optimizers, and of updates that use no optimizer at all."""
     ops = sorted(takeover.step_ops, key=lambda op: op.name)
     rates = [
         tensor
@@ -69,7 +71,7 @@ def _rates_in_graph(takeover: Takeover, *, only_keras: bool) -> list[tuple[tf.Te
         for argument, tensor in zip(op.op_def.input_arg, op.inputs)
         if argument.name in ("lr", "alpha")
     ]
-    whose = "that of the update ops"
+    whose = "the learning rate that the update ops are given"
     if not rates and not only_keras:
         weights = {variable.op.name for variable in tf.trainable_variables()}
         changes = [
@@ -99,7 +101,10 @@ def _subtracted(op: tf.Operation) -> tf.Tensor | None:
 
 
 def _scalar_factors(tensor: tf.Tensor) -> Iterator[tf.Tensor]:
-    """Those that are computed from scalars alone, as a schedule is and a trust ratio is not."""
+    """The factors of a product that come from scalars alone, as a learning rate schedule does.
+
+    That leaves out a factor such as LAMB's trust ratio, which is computed from the weights.
+    """
 
     def sources(op: tf.Operation) -> list[tf.Operation]:
         return [each.op for each in op.inputs] if is_small(op) else []

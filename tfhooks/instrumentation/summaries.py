@@ -17,7 +17,8 @@ from tfhooks.instrumentation.takeover import Takeover
 from tfhooks.writers.delivery import distinct, silent
 from tfhooks.writers.tensorboard import TensorBoardWriter
 
-# Below model_dir. TensorBoard follows one event file in a folder, so each source has its own.
+# This folder is in model_dir. Each source has its own, since TensorBoard follows only one event
+# file in a folder.
 HISTOGRAMS_FOLDER = "tfhooks_histograms"
 
 _CARRIED = ("ScalarSummary", "HistogramSummary")
@@ -32,7 +33,8 @@ def take_over_summaries(hooks: Iterable[Any], config: Any, takeover: Takeover) -
         summaries = [summary for summary in summaries if not is_outermost(summary)]
     if savers:
         takeover.leave_out(
-            f"Summaries go below {config.model_dir}. A SummarySaverHook", "cannot fetch them"
+            f"Summaries are written below {config.model_dir}. The script's SummarySaverHook",
+            "cannot fetch them from the TPU loop",
         )
     if config.save_summary_steps or savers:
         steps = [config.save_summary_steps, takeover.options.every_n_steps]
@@ -78,7 +80,7 @@ def _obstacle(summary: tf.Tensor, model_dir: str, takeover: Takeover) -> str | N
     if summary.op.type == "ScalarSummary":
         return takeover.obstacle(value) if is_scalar(value) else "has no static scalar shape"
     if tpu and tpu.is_remote and is_local(model_dir):
-        return "is a histogram, which the TPU's own host writes, and model_dir is a local folder"
+        return "is a histogram, and the TPU's host cannot write it to a model_dir on this machine"
     return takeover.obstacle(value)
 
 

@@ -33,7 +33,7 @@ _CHEAP_VALUES = 2**16
 
 
 class Takeover:
-    """What is added to one training spec."""
+    """Collects the hooks and host_calls that are added to one training spec."""
 
     def __init__(self, job: Job, spec: Any, options: Options) -> None:
         self.job, self.options = job, options
@@ -46,7 +46,7 @@ class Takeover:
 
     @property
     def step_ops(self) -> set[tf.Operation]:
-        """All that a step runs without tfhooks."""
+        """The ops that a step would run without tfhooks."""
         if self._step_ops is None:
             self._step_ops = needed_by([*tf.nest.flatten(self._train_op), self._loss])
         return self._step_ops
@@ -90,7 +90,7 @@ class Takeover:
         self.host_calls.append(builder.build(self._train_op))
 
     def obstacle(self, value: Any) -> str | None:
-        """Why the step could not compute this value as well, and be the same step; or None."""
+        """Why computing this value at every step is impossible or would change the job, or None."""
         if is_variable(value):
             return None
         if not is_in_reach(value):
@@ -100,7 +100,10 @@ class Takeover:
         return f"needs the op {kinds[0]}" if kinds else None
 
     def _must_sample(self, value: Any) -> bool:
-        """What is cheap is read at every step, since any step may be the input's last."""
+        """Whether to fetch a value only when a record is due, since it is costly or has an effect.
+
+        A cheap value is read at every step, because the input may end at any step.
+        """
         if self.on_tpu or is_variable(value):
             return False
         return self.obstacle(value) is not None or _is_costly(needed_by([value], self.step_ops))
@@ -137,13 +140,15 @@ class Sampler(ReportingHook):
         return self._sample if self._due else None
 
     def _on_sample(self, fetched: list[Any]) -> None:
-        if self._step() >= self._coming_step:  # Gradients may be accumulating.
+        # While gradients accumulate, a run does not end a step.
+        if self._step() >= self._coming_step:
             self._due = False
             self._record(fetched)
 
     def end(self, session: tf.Session) -> None:
         if self._in_session and self._at_end and self._recorded_step != self._step():
-            with contextlib.suppress(tf.errors.OutOfRangeError):  # They need a batch more.
+            # The values may need a batch, and the input may have ended.
+            with contextlib.suppress(tf.errors.OutOfRangeError):
                 self._record(session.run(list(self._values.values())))
         super().end(session)
 
@@ -158,7 +163,10 @@ def _has_an_effect(op_type: str) -> bool:
 
 
 def _is_costly(ops: set[tf.Operation]) -> bool:
-    """Sizes that are unknown grow with the batch, as the step's own work does."""
+    """Whether these ops would slow a step.
+
+    An unknown size counts as 1, because it grows with the batch, as the step's own work does.
+    """
     shapes = (tensor.shape for op in ops for tensor in op.inputs if tensor.shape.ndims)
     size = sum(np.prod([n or 1 for n in shape.as_list()], dtype=float) for shape in shapes)
     return size > _CHEAP_VALUES or any(_MAY_COST_MUCH.search(op.type) for op in ops)

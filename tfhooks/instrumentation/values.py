@@ -1,4 +1,4 @@
-"""Finds the values that were asked for by name or by line, and those that a model has ready."""
+"""Finds the values to report: those asked for by name or line, and those a model already has."""
 
 from __future__ import annotations
 
@@ -43,9 +43,9 @@ def requested_scalar(name: str, wanted: str, job: Job) -> Any:
             else f"is not in the graph. {near_matches(wanted)}"
         )
     elif not is_scalar(value):
-        why = f"is {value.dtype.name} of shape {value.shape}. Name a single number."
+        why = f"is {value.dtype.name} of shape {value.shape}. Name a tensor that holds one number."
     elif not is_variable(value) and not is_in_reach(value):
-        why = "is computed inside a conditional or a loop. Name its result."
+        why = "is computed inside a conditional or a loop. Name the result of that instead."
     elif line:
         job.once.explain(f'"{name}" is the result of {value.op.type} on {wanted}.')
         return value
@@ -84,11 +84,11 @@ def _nothing_on(file: str, line: int) -> str:
         return f"makes no scalar. The nearest lines that do:{listed}"
     made = map(place_of, tf.get_default_graph().get_operations())
     files = sorted({str(place).rpartition(":")[0] for place in set(made) if place})
-    return f"is in no file that builds the model. Those that do: {', '.join(files)}."
+    return f"is not in a file that builds the model. These files do: {', '.join(files)}."
 
 
 def _first_line_of_statement(path: str, line: int) -> int:
-    """Versions of Python differ on which line of a long statement is running."""
+    """Where a statement starts. Versions of Python report different lines of a long one."""
     if not linecache.getline(path, line).partition("#")[0].strip():
         return line
     return max((first for first in _statements_in(path) if first <= line), default=line)
@@ -124,14 +124,17 @@ def token_counts(feature: str, inputs: Mapping[str, Any]) -> tuple[tf.Tensor, tf
     if not isinstance(tensor, tf.Tensor) or tensor.dtype == tf.string:
         usable = [n for n, v in inputs.items() if isinstance(v, tf.Tensor) and v.dtype != tf.string]
         raise RequestError(
-            f'Tokens cannot be counted: "{feature}" is no dense feature of numbers. Those that '
-            f"are: {', '.join(usable) or 'none'}."
+            f'Tokens cannot be counted: "{feature}" is not a dense, numeric feature. '
+            f"Choose one of these: {', '.join(usable) or 'none'}."
         )
     return tf.count_nonzero(tensor, dtype=tf.int32), tf.size(tensor)
 
 
 def keras_ratios(spec: Any, takeover: Takeover) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
-    """What a step adds to each compiled metric's two sums. The sums cover the whole session."""
+    """The numerator and the denominator that one step adds to each compiled Keras metric.
+
+    The metric's own variables are of no use, because they add up the whole session.
+    """
     metrics = getattr(spec, "eval_metric_ops", None) or {}
     results = {name: each[0] for name, each in metrics.items() if is_from_keras(each[0])}
     ops = tf.get_default_graph().get_operations() if results else []
@@ -151,7 +154,9 @@ def keras_ratios(spec: Any, takeover: Takeover) -> dict[str, tuple[tf.Tensor, tf
         if all(is_scalar(term) and not takeover.obstacle(term) for term in above + below):
             ratios[name] = tf.add_n(above), tf.add_n(below)
         else:
-            takeover.job.once.explain(f'The metric "{name}" is no ratio of sums, and is left out.')
+            takeover.job.once.explain(
+                f'The metric "{name}" is not a ratio of sums, so it is left out.'
+            )
     return ratios
 
 

@@ -1,4 +1,4 @@
-"""Uses of a profiler: around a block, or for a range of steps."""
+"""Records a profile around a block of code, or for a range of steps."""
 
 from __future__ import annotations
 
@@ -142,7 +142,7 @@ def step_range(start_step: int, num_steps: int) -> range:
 
 
 class StepProfiler:
-    """Serves one session or one `fit`, which begins after step `done`.
+    """Profiles one session or one call of `fit`, which begins after step `done`.
 
     It records `steps`, rounded out to whole runs.
     """
@@ -162,8 +162,8 @@ class StepProfiler:
 
     def before_run(self, run_length: int) -> None:
         """`run_length` is the number of steps to come, as far as the loop knows."""
-        self._end_marker(None)  # A run that found no more data has no end.
-        # Other workers move the global step too, so the last jump is the better guess there.
+        self._end_marker(None)  # A run that ran out of data has left its marker open.
+        # Other workers move the global step too, so a single run may advance it as far as the last.
         run_length = run_length if run_length > 1 else self._last_run_length
         if not self.tried and self._steps[0] - run_length <= self._done < self._steps[-1]:
             self.tried = True
@@ -221,7 +221,7 @@ def sharing_the_profiler(
         start = time.perf_counter()
         results = run(*args, **kwargs)
         if options and not options.trace_level and kwargs.get("run_metadata") is not None:
-            timed(time.perf_counter() - start)  # A hook's own runs have no metadata.
+            timed(time.perf_counter() - start)  # Only the job's runs have metadata, not a hook's.
         return results
 
     return wrapped_method(session, "run", watch)

@@ -80,9 +80,11 @@ def _obstacle_to_profiling(args: tuple[Any, ...]) -> str | None:
             "each tf.TensorSpec."
         )
     if not HAS_PROFILER:
-        return "that needs TensorFlow 2. Record steps with tfhooks.TimelineHook."
+        return "profiling needs TensorFlow 2. Record steps with tfhooks.TimelineHook."
     if inside_function() or not tf.executing_eagerly():
-        return "inside a tf.function or in graph mode, a call only adds ops. Call it eagerly."
+        return (
+            "a function does not run in graph mode or in a tf.function. Call trace_graph eagerly."
+        )
     return None
 
 

@@ -82,7 +82,7 @@ def _gpu_of(device: str) -> str | None:
 
 
 class Layer(NamedTuple):
-    """Its fields are the CSV's columns. Only the total has an elapsed time."""
+    """A row of the table, with the CSV's columns as fields. Only the total has `elapsed_ms`."""
 
     layer: str
     parameters: int
@@ -95,7 +95,7 @@ class Layer(NamedTuple):
 
 
 class LayerTable:
-    """`fetches` names the ops that the run asked for. A TPU's ops are missing from its trace."""
+    """One traced step by layer. On a TPU it has no times, since the trace lacks the TPU's ops."""
 
     def __init__(
         self,
@@ -156,10 +156,10 @@ class LayerTable:
     def _notes(self) -> list[str]:
         total = self._rows[-1]
         if total.elapsed_ms is None:
-            return ["FLOPs are of one step. A timeline has no times for a TPU: use XProfHook."]
+            return ["FLOPs are for one step. A timeline cannot time a TPU's ops: use XProfHook."]
         return [
             f"Elapsed: {total.elapsed_ms:,.3f} ms, from the first op to the last.",
-            f"Summed op time: {total.op_ms:,.3f} ms. Ops overlap, and leave gaps.",
+            f"Summed op time: {total.op_ms:,.3f} ms. Ops can overlap, and can leave gaps.",
         ]
 
 
@@ -190,7 +190,10 @@ def _attribute(
 
 
 def _product_fused_into(op: Op, ran: set[str]) -> Op:
-    """A fused op has its last member's name, which may be an activation outside the layer."""
+    """The matrix product or convolution that was fused into `op`.
+
+    A fused op has its last member's name, which may be an activation outside the layer.
+    """
 
     def absorbed(member: Op) -> list[Op]:
         return [] if is_product(member) else [s for s in member.sources() if s.name not in ran]

@@ -1,4 +1,4 @@
-"""A capture by other machines' profiler services, as a TPU's ops need.
+"""Records a profile through the profiler services of other machines, such as a TPU's hosts.
 
 TensorFlow's own client records for a time that is fixed beforehand. The service can also be told
 when to stop, so we call it ourselves. TensorFlow ships no Python messages for it.
@@ -24,7 +24,7 @@ from tfhooks.profiling.repair import find_profiles, read_repaired
 _CONNECT_SECS = 5.0
 _SETTLE_SECS = 0.5  # The service does not say when it has started, only when it could not.
 _SAVE_SECS = 300.0
-_LONGEST_MS = 3_600_000  # The service wants a duration. `terminate` cuts it short.
+_LONGEST_MS = 3_600_000  # The service requires a duration, which `terminate` cuts short.
 _TOOLS = (  # What TensorFlow's client asks for. All but the first are for older TPU runtimes.
     "xplane.pb",
     "trace_viewer",
@@ -127,18 +127,18 @@ class RemoteCapture(Capture):
                 except grpc.RpcError as error:
                     raise _refusal(address, error) from None
                 except grpc.FutureTimeoutError:
-                    raise CaptureError(f"{address} did not finish it in time.") from None
+                    raise CaptureError(f"{address} did not finish saving it in time.") from None
         if not tf.io.gfile.exists(self._folder):
             raise CaptureError(
-                f'the worker wrote to its own "{self._folder}". Choose a logdir that both '
-                "machines can reach, such as a gs:// folder."
+                f'the worker wrote it to "{self._folder}" on its own disk. Choose a logdir that '
+                "both machines can reach, such as a gs:// folder."
             )
         if has_our_markers:
             for path in find_profiles(self._folder):
                 write_atomically(path, read_repaired(path)[0])
 
     def _save(self, address: str, tools: Iterable[Any]) -> None:
-        """Saves what a worker sent back, as the older TPU runtimes do, in place of writing it."""
+        """Saves the files in a worker's reply. Older TPU runtimes send them and write nothing."""
         for tool in tools:
             tf.io.gfile.makedirs(self._folder)
             name = f"{address.replace(':', '_')}.{os.path.basename(tool.name)}"

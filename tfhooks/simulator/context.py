@@ -44,7 +44,7 @@ def simulate_tpu(cores: int = 8, *, hosts: int = 1) -> Iterator[None]:
     if cores % hosts:
         raise ValueError(f"{cores} cores cannot be shared evenly by {hosts} hosts.")
     enable_estimator()
-    from tfhooks.compat import simulation  # It imports Estimator.
+    from tfhooks.compat import simulation  # This import needs Estimator to be enabled.
 
     if not _in_use.acquire(blocking=False):
         raise RuntimeError(

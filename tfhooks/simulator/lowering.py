@@ -103,7 +103,8 @@ class Lowering:
 
     def _add_to_core(self, original: tf.NodeDef, core: int) -> None:
         inputs = [*original.input, *after(self._infeeds.get(original.name, []))]
-        if original.op == "ControlTrigger":  # Its edge from the host would enter a v1 loop.
+        # A v1 loop allows no control edge from outside, such as the one from the host.
+        if original.op == "ControlTrigger":
             inputs = [each for each in inputs if producer(each) in self._replicated]
         node = _edited(
             original,
@@ -114,11 +115,13 @@ class Lowering:
         self._add(self._tpu_host, node, core, original.name, groups)
 
     def _add_to_host(self, node: tf.NodeDef) -> list[str]:
-        """Returns the results of the cores that the node uses. It waits for all cores to finish."""
-        is_a_cores = "TPU" in node.device.rpartition("/")[2]  # Such as Mesh TensorFlow's variables.
+        """Adds a node of the host, and returns the cores' results that it uses and so waits for."""
+        is_on_a_core = (
+            "TPU" in node.device.rpartition("/")[2]
+        )  # Such as Mesh TensorFlow's variables.
         body = (
             self._tpu_host
-            if is_a_cores
+            if is_on_a_core
             else Body(self._result.node, device=self._cpu_of(node.device))
         )
         results = [each for each in node.input if producer(each) in self._replicated]
@@ -177,7 +180,8 @@ class Lowering:
         if core and "frame_name" in node.attr:
             node.attr["frame_name"].s += b"/core_%d" % core
         if core and "seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i):
-            node.attr["seed2"].i += core << 32  # Or all cores would drop out the same units.
+            # With one seed, all cores would drop out the same units.
+            node.attr["seed2"].i += core << 32
         if core is not None and "parallel_iterations" in node.attr:
             node.attr["parallel_iterations"].i = 1  # The queues must see iterations in order.
         if node.op in self._functions:
@@ -221,9 +225,10 @@ def _replicas_in(graph: tf.GraphDef, cores_per_host: int) -> dict[tuple[int, int
 
 
 def _infeeds_by_next_iteration(nodes: Mapping[str, tf.NodeDef]) -> dict[str, list[str]]:
-    """What a v1 loop must wait for: it would skip a dequeue whose batch the model ignores.
+    """For each `NextIteration` of a v1 loop, the infeed dequeues that it must wait for.
 
-    The host would then block on a full infeed. A dequeue's one input is a variable of its loop.
+    The loop would otherwise skip a dequeue whose batch the model ignores, and the host would block
+    on a full infeed. A dequeue's only input is a loop variable, which leads to that op.
     """
     infeeds: dict[str, list[str]] = {}
     for dequeue in [name for name, node in nodes.items() if node.op == "InfeedDequeueTuple"]:
@@ -244,7 +249,7 @@ def _edited(original: tf.NodeDef, name: str, inputs: list[str]) -> tf.NodeDef:
 
 
 def _place_fed_by(node: tf.NodeDef) -> tuple[int, int]:
-    """A host names a core of its own by its ordinal or, where that is -1, by the op's device."""
+    """The task and the ordinal of the core that a feed op serves. -1 means the op's device."""
     ordinal = node.attr["device_ordinal"].i if "device_ordinal" in node.attr else -1
     device = tf.DeviceSpec.from_string(node.device)
     return device.task or 0, ordinal if ordinal >= 0 else device.device_index

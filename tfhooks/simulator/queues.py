@@ -14,7 +14,7 @@ DEQUEUES = ("InfeedDequeueTuple", "OutfeedDequeueTuple")
 
 COLLECTIVES = ("AllToAll", "CollectivePermute", "CrossReplicaSum")
 
-# Bounded as a TPU's are, so that a slow host_call holds the cores back.
+# The queues are bounded, as a TPU's are, so that a slow host_call holds the cores back.
 _CAPACITY = 16
 
 
@@ -34,7 +34,7 @@ class Queues:
     def exchange(
         self, body: Body, node: tf.NodeDef, core: int, groups: list[list[int]], site: str
     ) -> None:
-        """Writes a core's part in a collective op. `site` tells that from every other one."""
+        """Writes a core's part in a collective op. `site` is a name that only that op has."""
         name, dtype = node.name, node.attr["T"]
         controls = [reference for reference in node.input if reference.startswith("^")]
         own = body.add(f"{name}/own", "Identity", [node.input[0], *controls], T=dtype)

@@ -62,7 +62,7 @@ def unload(body: Body, variable: tf.NodeDef, cores: range, done: str, *, store: 
 
 
 def written(names: Iterable[str], nodes: Iterable[tf.NodeDef]) -> set[str]:
-    """Those of the named variables that these nodes may change. The rest belong to the host."""
+    """The variables among `names` that these nodes may change, and so must be written back."""
     uses = collections.defaultdict(list)
     for node in nodes:
         for position, reference in enumerate(node.input):
