@@ -11,6 +11,7 @@ import time
 from typing import Any, Callable, ContextManager, Iterator, SupportsInt
 
 import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
 
 from tfhooks.compat.graphs import inside_function
 from tfhooks.compat.profiler import profiler_is_active, require_profiler
@@ -72,11 +73,11 @@ class LocalCapture(Capture):
             raise CaptureError("another profiler is running, and TensorFlow allows only one.")
         # TensorBoard caches what it first reads, so it must never see the unrepaired profile.
         self._scratch = tempfile.TemporaryDirectory(prefix="tfhooks-profile-")
-        tf.profiler.experimental.start(self._scratch.name)
+        tf2.profiler.experimental.start(self._scratch.name)
 
     def _stop(self) -> None:
         with self._scratch as scratch:
-            tf.profiler.experimental.stop()
+            tf2.profiler.experimental.stop()
             tf.io.gfile.makedirs(self._folder)
             for path in find_profiles(scratch):
                 content, _ = read_repaired(path)
