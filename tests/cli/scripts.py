@@ -1,6 +1,7 @@
 """Scripts that know nothing of tfhooks, and ways to start them."""
 
 import textwrap
+from pathlib import Path
 
 import tfhooks
 from tests.support.python import Python
@@ -70,6 +71,18 @@ def finish(process):
     """Its exit status, stdout and stderr."""
     result = process.finish()
     return result.returncode, result.stdout, result.stderr
+
+
+def contents():
+    """Each file and folder below the current one, with its mode, time and bytes."""
+    return {
+        str(path): (
+            path.stat().st_mode,
+            path.stat().st_mtime_ns,
+            path.is_file() and path.read_bytes(),
+        )
+        for path in Path().rglob("*")
+    }
 
 
 def logged(path, name):

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import tensorflow.compat.v1 as tf
 
-from tests.cli.scripts import finish, logged, start
+from tests.cli.scripts import contents, finish, logged, start
+from tests.support.python import run_python
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("bert"), reason="needs BERT")
 
@@ -74,7 +75,7 @@ def test_check_passes():
     assert tfhooks(f"check {PRETRAINING} {ON_A_TPU} --do_eval").startswith(
         "No problem found: the training and evaluation"
     )
-    assert list(Path("model").iterdir()) == []
+    assert not Path("model").exists()
 
 
 CLASSIFIER = """
@@ -84,11 +85,28 @@ CLASSIFIER = """
 """
 
 
-def test_the_classifier_stops_early_keeps_its_schedule_and_writes_its_results():
-    """The evaluation's labels contradict the training's, so its loss rises from the start."""
+def write_sentences():
     Path("vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\nyes\nno\n")
     Path("train.tsv").write_text("a\t1\t\tyes\na\t0\t\tno\n" * 4)
     Path("dev.tsv").write_text("a\t0\t\tyes\na\t1\t\tno\n" * 4)
+
+
+def test_looking_at_the_classifier_leaves_its_finished_run_as_it_was():
+    write_sentences()
+    run_python(*CLASSIFIER.split(), "--num_train_epochs=2")
+    before = contents()
+    assert {"model/train.tf_record", "model/eval_results.txt"} <= set(before)
+
+    longer = f"{CLASSIFIER} {ON_A_TPU} --max_seq_length=8"  # This gives other TFRecords.
+    assert tfhooks(f"check {longer}").startswith("No problem found: the training and evaluation")
+    assert "fits" in tfhooks(f"plan {longer}")
+    assert "bert/encoder" in tfhooks(f"flops {longer}")
+    assert contents() == before
+
+
+def test_the_classifier_stops_early_keeps_its_schedule_and_writes_its_results():
+    """The evaluation's labels contradict the training's, so its loss rises from the start."""
+    write_sentences()
     tfhooks(f"run --eval-every 20 --best eval_loss --patience 1 --grad-norm {CLASSIFIER}")
 
     losses = logged("model", "eval/eval_loss")

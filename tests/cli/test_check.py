@@ -269,7 +269,7 @@ def test_what_builds_only_for_a_cpu_is_a_problem(script, message, capsys):
     [
         ("", "", "The script ended before it trained"),
         ("sys.exit(3)", "", "exited with 3 before"),
-        ("import missing", "", "raised ModuleNotFoundError before"),
+        ("import missing", "", "(No module named 'missing') before"),
         (TRAIN, "missing", "training graph raised NameError"),
         ("plain().train(input_fn)", "", "a plain Estimator"),
         ("on_tpu(False).train(input_fn)", "", "use_tpu=False"),
@@ -307,10 +307,7 @@ THROUGH_PYTHON = (
 EVERYTHING = """
     estimator = on_tpu(cores=2)
     estimator.train(input_fn, steps=5)
-    results = estimator.evaluate(input_fn, steps=1)
-    for make in (open, tf.io.gfile.GFile):
-        with make("results.txt", "w") as file:
-            file.write(str(results))
+    estimator.evaluate(input_fn, steps=1)
     list(estimator.predict(lambda params: input_fn(params).map(lambda x, y: x)))"""
 
 
@@ -322,12 +319,10 @@ def check_all(capsys, script, lines="pass"):
 
 
 @pytest.mark.parametrize(("mode", "word"), [("eval", "evaluation"), ("infer", "prediction")])
-def test_evaluation_and_prediction_are_checked_and_nothing_is_written(mode, word, capsys):
-    Path("results.txt").write_text("earlier")
+def test_evaluation_and_prediction_are_checked(mode, word, capsys):
     code, out = check_all(capsys, EVERYTHING, THROUGH_PYTHON.format(mode))
     assert code == 1
     assert findings(out)[lines_with("# here")[0]].startswith(f"In {word}: py_func cannot run")
-    assert Path("results.txt").read_text() == "earlier"
 
 
 def test_the_result_says_what_was_checked_and_is_all_of_stdout(capsys):
@@ -359,8 +354,7 @@ def test_the_evaluations_own_input_is_checked(evaluation, capsys):
 @pytest.mark.parametrize(
     ("act", "reason"),
     [
-        ("os.remove('kept')", "was about to change a file"),
-        ("tf.io.gfile.remove('kept')", "was about to change a file"),
+        ("import socket; socket.socket().connect(('127.0.0.1', 9))", "about to use the network"),
         ("os.system('rm kept')", "was about to start a program"),
         ("time.sleep(60)", "was about to wait"),
         ("open('model/checkpoint')", "raised FileNotFoundError"),

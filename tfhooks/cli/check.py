@@ -8,21 +8,19 @@ from typing import List, Optional
 from tfhooks.check.findings import Call, Finding
 from tfhooks.check.hooks import HookInspection
 from tfhooks.check.job import find_faults
-from tfhooks.cli.examine import Examination
 from tfhooks.compat.estimator import is_tpu_estimator, uses_tpu
-from tfhooks.compat.job import EVAL, PREDICT, TRAIN, Job
+from tfhooks.compat.job import TRAIN, Job
 from tfhooks.compat.xla import can_compile
 from tfhooks.core.hardware import device_named
 from tfhooks.script.errors import CommandError, refusing
+from tfhooks.script.examination import MODE_NAMES, Examination
 
 Findings = Optional[List[Finding]]  # None for a call that does not use the TPU.
-_WORDS = {TRAIN: "training", EVAL: "evaluation", PREDICT: "prediction"}
 
 
-def main(arguments: argparse.Namespace) -> int:
+def examination(arguments: argparse.Namespace) -> Examination[Findings]:
     hooks, cores = HookInspection(), []
-    with refusing(ValueError):
-        device = device_named(arguments.device, "--device") if arguments.device else None
+    device = device_named(arguments.device, "--device") if arguments.device else None
 
     def check(call: Call) -> Findings:
         if call.mode == TRAIN:
@@ -33,10 +31,12 @@ def main(arguments: argparse.Namespace) -> int:
             cores.append(call.cores)
             return find_faults(call, hooks, device)
 
-    with hooks.noting_where_hooks_are_made():
-        return Examination(
-            arguments.script, check, lambda done: _conclude(done, cores[0]), all_modes=True
-        ).run()
+    return Examination(
+        check,
+        lambda done: _conclude(done, cores[0]),
+        all_modes=True,
+        context=hooks.noting_where_hooks_are_made(),
+    )
 
 
 def _conclude(done: Examination[Findings], cores: int) -> int:
@@ -46,13 +46,13 @@ def _conclude(done: Examination[Findings], cores: int) -> int:
         for finding in found:
             findings.setdefault(finding, mode)
     for finding, mode in findings.items():
-        where = "" if mode == TRAIN else f"In {_WORDS[mode]}: "
+        where = "" if mode == TRAIN else f"In {MODE_NAMES[mode]}: "
         print(finding._replace(problem=where + finding.problem), end="\n\n")
 
     if findings:
         print(f"{len(findings)} problem{'s' * (len(findings) > 1)} would show on a TPU.")
     else:
-        *others, last = (_WORDS[mode] for mode in checked)
+        *others, last = (MODE_NAMES[mode] for mode in checked)
         steps = f"{', '.join(others)} and {last} steps build" if others else f"{last} step builds"
         compiles = f", and compile{'s' * (not others)}" if can_compile() else ""
         print(f"No problem found: the {steps} for {cores} cores{compiles}.")
@@ -62,8 +62,8 @@ def _conclude(done: Examination[Findings], cores: int) -> int:
             "been looked up among the TPU's kernels, but a dynamic shape would go unseen. To "
             "find that too, check with the stock tensorflow package."
         )
-    if done.cut_short and len(done.results) < len(_WORDS):
-        missing = " or ".join(word for mode, word in _WORDS.items() if mode not in done.results)
+    if done.cut_short and len(done.results) < len(MODE_NAMES):
+        missing = " or ".join(word for mode, word in MODE_NAMES.items() if mode not in done.results)
         print(f"Skipped: any later {missing}, because {done.cut_short}.")
     return int(bool(findings))
 

@@ -1,205 +1,138 @@
-"""Runs a script so that its Estimator's graphs can be looked at, and nothing trains."""
+"""What `check`, `plan` and `flops` share: they run a script until its graphs have been seen.
+
+Each has a module with a function `examination(arguments)`, which is imported when the script
+imports TensorFlow.
+"""
 
 from __future__ import annotations
 
-import ast
+import argparse
 import contextlib
-import itertools
-import linecache
+import glob
+import importlib
 import os
-import re
+import signal
 import sys
-import tempfile
-import traceback
-from typing import Any, Callable, Generic, NoReturn, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from tfhooks.check.findings import Call
-from tfhooks.compat.dry_run import without_effects
-from tfhooks.compat.estimator import (
-    DEFAULT_CORES,
-    model_dir_moved,
-    uses_tpu,
+from tfhooks.core.hardware import device_named
+from tfhooks.script.errors import EXIT_COULD_NOT_RUN, CommandError, refusing
+from tfhooks.script.guard import Guard
+from tfhooks.script.imports import when_tensorflow_is_imported
+
+if TYPE_CHECKING:
+    from tfhooks.script.examination import Examination
+
+_SANDBOX_ADVICE = (
+    "Give it a folder in which it need not do that. If it may change your files, add --no-sandbox "
+    "before the script's name."
 )
-from tfhooks.compat.job import EVAL, PREDICT, TRAIN, running_eval_spec
-from tfhooks.compat.simulation import usual_tpu
-from tfhooks.graph.places import place_in
-from tfhooks.script import interceptor, runner
-from tfhooks.script.errors import EXIT_COULD_NOT_RUN, CommandError
-from tfhooks.script.runner import Script
-from tfhooks.script.tpu import simulated_tpu
 
-Result = TypeVar("Result")
 
-_MODES = {"evaluate": EVAL, "predict": PREDICT}
+def main(arguments: argparse.Namespace) -> int:
+    devices = getattr(arguments, "device", None) or []
+    with refusing(ValueError):
+        for name in [devices] if isinstance(devices, str) else devices:
+            device_named(name, "--device")
+    return _DryRun(arguments).run()
 
 
 class _ScriptEnded(BaseException):
-    """Unwinds the script, past its `except Exception` and through its `finally` blocks."""
+    """Unwinds a script that shares its process with our caller."""
 
 
-class Examination(Generic[Result]):
-    """Calls `examine` for the first `train`, with a scratch `model_dir` and a simulated TPU.
+class _DryRun:
+    """The script's output goes to stderr, so that stdout holds only the command's result."""
 
-    With `all_modes`, a script whose source evaluates or predicts goes on to those calls, and what
-    it writes meanwhile is thrown away. `conclude` prints the result once the script has ended, and
-    returns the exit code. The script's own output goes to stderr.
-
-    Attributes:
-        results: What `examine` returned, by mode.
-        cut_short: Why the script did not get to its end after `train`, if it was meant to.
-    """
-
-    def __init__(
-        self,
-        script: Script,
-        examine: Callable[[Call], Result],
-        conclude: Callable[[Examination[Result]], int],
-        *,
-        all_modes: bool = False,
-    ) -> None:
-        self.results: dict[str, Result] = {}
-        self.cut_short: str | None = None
-        self._script, self._examine, self._conclude = script, examine, conclude
-        self._all_modes, self._is_over = all_modes, False
-        self._error: CommandError | None = None
-        self._dry_run, self._redirected = contextlib.ExitStack(), contextlib.ExitStack()
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments, self._script = arguments, arguments.script
+        self._stack = contextlib.ExitStack()
+        self._guard: Guard | None = None
+        self._examination: Examination[Any] | None = None
+        self._ending: str | None = None  # How the script ended, unless it did so as expected.
+        self._advice = "Give it arguments with which it trains."
+        self._pid, self._older_processes = os.getpid(), _descendants(os.getpid())
 
     def run(self) -> int:
-        ending = "ended"
-        with self._script.as_main(), simulated_tpu(DEFAULT_CORES), interceptor.intercepting(self):
+        with self._script.as_main(), self._stack, contextlib.suppress(_ScriptEnded):
+            self._prepare()
             try:
-                with self._redirected, self._dry_run, contextlib.suppress(_ScriptEnded):
-                    self._redirected.enter_context(contextlib.redirect_stdout(sys.stderr))
-                    self._script.run()
+                self._script.run()
             except SystemExit as stop:
-                ending = f"exited with {stop.code!r}" if stop.code else ending
+                self._ending = f"exited with {stop.code!r}" if stop.code else None
             except Exception as error:
-                if not self.results:
-                    traceback.print_exc()
-                ending = f"raised {type(error).__name__}"
-        if self.results and not self._is_over and ending != "ended":
-            self.cut_short = f"with nothing trained, the script {ending}"
-        if not self.results and self._error is None:
-            raise CommandError(f"The script {ending} before it trained an Estimator.")
-        return self._result()
-
-    def _result(self) -> int:
-        if self._error is not None:
-            raise self._error
-        sys.stderr.flush()
-        return self._conclude(self)
-
-    def train(self, call: interceptor.Call) -> Any:
-        estimator, given = call.estimator, call.arguments
-        if self._is_over or self.results:  # A `finally` block may train or evaluate again.
+                self._note(error)
             self._end()
-        self._look_at(
-            TRAIN,
-            estimator,
-            given["input_fn"],
-            given["hooks"],
-            given["steps"] or given["max_steps"],
-        )
-        spec = running_eval_spec()
-        if self._all_modes and spec:
-            self._look_at(EVAL, estimator, spec.input_fn, spec.hooks)
-        if spec or not (self._all_modes and _mentions(r"\.(evaluate|predict)\(")):
-            self._end()
-        self._go_on()
-        return estimator
+        return self._conclude()
 
-    def evaluate(self, call: interceptor.Call) -> Any:
-        return self._other_call("evaluate", call)
+    def _prepare(self) -> None:
+        if self._script.owns_process:
+            if not self._arguments.no_sandbox:
+                self._guard = Guard(self._script.arguments, self._stack, self._refuse)
+            self._stack.callback(os.dup2, os.dup(1), 1)
+            self._stack.callback(sys.stdout.flush)
+            os.dup2(2, 1)
+        self._stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        self._stack.enter_context(when_tensorflow_is_imported(self._intercept))
 
-    def predict(self, call: interceptor.Call) -> Any:
-        return self._other_call("predict", call)
+    def _intercept(self) -> None:
+        command = importlib.import_module(f"tfhooks.cli.{self._arguments.command}")
+        self._examination = examination = command.examination(self._arguments)
+        self._stack.enter_context(examination.intercepting(self._end))
+        if self._guard:
+            self._guard.divert_tensorflows_writes()
 
-    def export_saved_model(self, call: interceptor.Call) -> Any:
-        return self._other_call("export_saved_model", call)
+    def _note(self, error: Exception) -> None:
+        if not (self._examination and self._examination.results):
+            sys.excepthook(type(error), error, error.__traceback__)
+        first_line = str(error).strip().partition("\n")[0]
+        self._ending = f"raised {type(error).__name__} ({first_line})"
+        is_about_a_file = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+        self._advice = _SANDBOX_ADVICE if self._guard and is_about_a_file else "See above."
 
-    def _other_call(self, method: str, call: interceptor.Call) -> Any:
-        if not self.results and not self._is_over:
-            self._error = CommandError(
-                f"The script called {method}() before train(), and was ended there, so that no "
-                "results are overwritten. Give it arguments with which it trains first."
-            )
-        if self._error or self._is_over or _MODES.get(method) in self.results:
-            self._end()
-        if method not in _MODES:
-            self._give_up("export its model")
-        self._dry_run.close()
-        self._look_at(
-            _MODES[method], call.estimator, call.arguments["input_fn"], call.arguments["hooks"]
-        )
-        self._go_on()
-        return {} if method == "evaluate" else iter(())  # No number is made up.
+    def _refuse(self, deed: str) -> NoReturn:
+        self._advice = _SANDBOX_ADVICE
+        self._end(deed)
 
-    def _look_at(
-        self, mode: str, estimator: Any, input_fn: Any, hooks: Any, steps: int | None = None
-    ) -> None:
-        cores = (uses_tpu(estimator) and estimator.config.tpu_config.num_shards) or DEFAULT_CORES
-        try:
-            with tempfile.TemporaryDirectory(prefix="tfhooks-") as scratch:
-                with model_dir_moved(estimator, scratch), usual_tpu(cores):
-                    call = Call(estimator, input_fn, list(hooks or ()), cores, mode, steps)
-                    self.results[mode] = self._examine(call)
-                return
-        except CommandError as error:
-            self._error = error
-        except Exception as error:
-            traceback.print_exc()
-            what = {TRAIN: "training", EVAL: "evaluation", PREDICT: "prediction"}[mode]
-            self._error = CommandError(
-                f"Building the script's {what} graph raised {type(error).__name__}."
-            )
-        self._end()
-
-    def _go_on(self) -> None:
-        self._dry_run.enter_context(without_effects(self._give_up))
-
-    def _give_up(self, what: str) -> NoReturn:
-        self.cut_short = f"the script was about to {what}"
-        self._end()
-
-    def _end(self) -> NoReturn:
-        """Raises, unless the script would swallow that.
-
-        It would then try again for ever, or write the results of a training that never was. So in
-        that case the process ends here.
-        """
-        self._is_over = True
-        self._dry_run.close()
-        if not _would_swallow_an_exit():
+    def _end(self, deed: str | None = None) -> NoReturn:
+        """Ends the process at once, so that the script cannot catch an exception and go on."""
+        if deed:
+            self._ending = f"was about to {deed}"
+        if not self._script.owns_process:
             raise _ScriptEnded
-        self._redirected.close()
+        if os.getpid() != self._pid:
+            raise PermissionError(f"tfhooks ended a child process that {self._ending or 'trained'}")
+        self._stack.close()
         try:
-            code = self._result()
+            code = self._conclude()
         except CommandError as error:
             error.show()
             code = EXIT_COULD_NOT_RUN
+        for pid in _descendants(self._pid) - self._older_processes:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGTERM)
+        sys.stderr.flush()
         sys.stdout.flush()
         os._exit(code)
 
-
-def _would_swallow_an_exit() -> bool:
-    """Whether the running script is inside a `try` that catches everything, for good."""
-    return any(
-        node.lineno <= (frame.lineno or 0) < handler.lineno
-        and (handler.type is None or "BaseException" in ast.dump(handler.type))
-        and not any(isinstance(statement, ast.Raise) for statement in handler.body)
-        for frame in _frames_of_script()
-        for node in ast.walk(ast.parse("".join(linecache.getlines(frame.filename))))
-        if isinstance(node, ast.Try)
-        for handler in node.handlers
-    )
-
-
-def _mentions(pattern: str) -> bool:
-    """Whether one of the running script's own files on the stack has this in its source."""
-    files = {frame.filename for frame in _frames_of_script() if place_in([frame])}
-    return any(re.search(pattern, "".join(linecache.getlines(file))) for file in files)
+    def _conclude(self) -> int:
+        examination = self._examination
+        if examination and examination.error:
+            raise examination.error
+        if not (examination and examination.results):
+            raise CommandError(
+                f"The script {self._ending or 'ended'} before it trained an Estimator. "
+                f"{self._advice}"
+            )
+        examination.cut_short = self._ending and f"the script {self._ending}"
+        return examination.conclude(examination)
 
 
-def _frames_of_script() -> list[traceback.FrameSummary]:
-    frames = reversed(traceback.extract_stack())
-    return list(itertools.takewhile(lambda frame: frame.filename != runner.__file__, frames))
+def _descendants(pid: int) -> set[int]:
+    """The processes that this one has started, and theirs. Only Linux lists them."""
+    children: set[int] = set()
+    for listing in glob.glob(f"/proc/{pid}/task/*/children"):
+        with contextlib.suppress(OSError):
+            children.update(map(int, Path(listing).read_text().split()))
+    return children.union(*map(_descendants, children))

@@ -6,13 +6,13 @@ import argparse
 import json
 
 from tfhooks.check.findings import Call
-from tfhooks.cli.examine import Examination
 from tfhooks.compat.job import TRAIN
 from tfhooks.cost import count_estimator_flops
 from tfhooks.cost.report import FlopReport, as_json
+from tfhooks.script.examination import Examination
 
 
-def main(arguments: argparse.Namespace) -> int:
+def examination(arguments: argparse.Namespace) -> Examination[FlopReport]:
     def count(call: Call) -> FlopReport:
         return count_estimator_flops(call.estimator, call.input_fn, batch_size=arguments.batch_size)
 
@@ -24,4 +24,4 @@ def main(arguments: argparse.Namespace) -> int:
             print(report.table(depth) if depth else report)
         return 0
 
-    return Examination(arguments.script, count, conclude).run()
+    return Examination(count, conclude)

@@ -139,7 +139,7 @@ def _add_report(commands: Any) -> None:
 
 
 def _add_check(commands: Any) -> None:
-    parser = _script_command(
+    parser = _examining_command(
         commands,
         "check",
         "find what would fail on a TPU, without one",
@@ -153,7 +153,7 @@ def _add_check(commands: Any) -> None:
 
 
 def _add_plan(commands: Any) -> None:
-    parser = _script_command(
+    parser = _examining_command(
         commands,
         "plan",
         "say whether a script's training step fits a device, and its least time there",
@@ -172,7 +172,7 @@ def _add_plan(commands: Any) -> None:
 
 
 def _add_flops(commands: Any) -> None:
-    parser = _script_command(
+    parser = _examining_command(
         commands,
         "flops",
         "count the FLOPs of a script's training step",
@@ -224,6 +224,12 @@ def _script_command(commands: Any, name: str, summary: str, description: str) ->
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module, as python -m does"
     )
+    return parser
+
+
+def _examining_command(commands: Any, name: str, summary: str, description: str) -> Any:
+    parser = _script_command(commands, name, summary, description)
+    parser.add_argument("--no-sandbox", action="store_true", help="let the script change files")
     return parser
 
 

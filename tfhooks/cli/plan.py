@@ -7,20 +7,18 @@ import json
 
 from tfhooks.check.findings import Call
 from tfhooks.check.memory import memory_of
-from tfhooks.cli.examine import Examination
 from tfhooks.compat.estimator import build_training_graph
 from tfhooks.compat.job import TRAIN
 from tfhooks.core.hardware import device_named
 from tfhooks.cost.memory import StepMemory
 from tfhooks.cost.memory_report import as_json, details, summary
-from tfhooks.script.errors import refusing
+from tfhooks.script.examination import Examination
 
 _USUAL_DEVICES = ["v2-8", "v3-8", "v4-8", "A100"]
 
 
-def main(arguments: argparse.Namespace) -> int:
-    with refusing(ValueError):
-        devices = [device_named(name, "--device") for name in arguments.device or _USUAL_DEVICES]
+def examination(arguments: argparse.Namespace) -> Examination[tuple[StepMemory, int | None]]:
+    devices = [device_named(name, "--device") for name in arguments.device or _USUAL_DEVICES]
 
     def walk(call: Call) -> tuple[StepMemory, int | None]:
         graph = build_training_graph(call.estimator, call.input_fn)
@@ -35,4 +33,4 @@ def main(arguments: argparse.Namespace) -> int:
             print(f"{details(reports[0])}\n\n{summary(reports, steps)}")
         return 0
 
-    return Examination(arguments.script, walk, conclude).run()
+    return Examination(walk, conclude)

@@ -29,7 +29,7 @@ class Script:
         self, name: str, arguments: list[str], *, is_module: bool, owns_process: bool
     ) -> None:
         self.name, self.owns_process = name, owns_process
-        self._arguments, self._is_module = arguments, is_module
+        self.arguments, self._is_module = arguments, is_module
         self._start_folder = os.getcwd()
         self._folder = os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))
         if is_module:
@@ -51,7 +51,7 @@ class Script:
             stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
             sys.modules["__main__"] = types.ModuleType("__main__")
             vars(sys.modules["__main__"]).update(__builtins__=builtins, __annotations__={})
-            argv = ["-m" if self._is_module else self.name, *self._arguments]
+            argv = ["-m" if self._is_module else self.name, *self.arguments]
             path = [self._folder, *sys.path[1:]]
             stack.enter_context(patched((sys, "argv", argv), (sys, "path", path)))
             if self.owns_process:
