@@ -73,8 +73,9 @@ def _mount_private_view(likely_paths: Collection[str]) -> None:
     _libc("mount", "tmpfs", _LAYERS, "tmpfs", 0, None)
     # An overlay cannot copy a folder that belongs to another user, so these are copied here.
     for path in map(os.path.realpath, [working_folder, *likely_paths]):
-        for folder in filter(os.path.isdir, [path, *Path(path).parents]):
-            os.makedirs(f"{_LAYERS}/changes{folder}", exist_ok=True)
+        while not os.path.isdir(path):
+            path = os.path.dirname(path)
+        os.makedirs(f"{_LAYERS}/changes{path}", exist_ok=True)
     if not sum(_overlay(folder, option) for folder in folders):
         raise OSError("This system does not allow overlays.")
     _libc("umount2", _LAYERS, _MNT_DETACH)
@@ -109,7 +110,7 @@ def _folders_without_mounts(folder: str, mount_points: list[str]) -> Iterator[st
             for entry in list(os.scandir(folder)):
                 if entry.is_dir(follow_symlinks=False):
                     yield from _folders_without_mounts(entry.path, mount_points)
-        elif not os.statvfs(folder).f_flag & os.ST_RDONLY:
+        elif folder != "/dev" and not os.statvfs(folder).f_flag & os.ST_RDONLY:
             yield folder
 
 
