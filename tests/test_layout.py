@@ -16,7 +16,9 @@ LAYERS = [
     {"graph"},
     {"files", "cloud_tpu"},
     {"writers", "cost", "checkpoints"},
-    {"host_call", "report"},
+    {"report"},
+    {"job"},
+    {"host_call"},
     {"profiling"},
     {"hooks", "debug", "keras"},
     {"instrumentation", "stopping", "simulator"},
@@ -78,7 +80,7 @@ def test_importing_the_package_does_not_load_tensorflow():
 
 @pytest.mark.parametrize(
     ("pattern", "files"),
-    [(r"unittest", []), (r"\bf_locals\b", ["job.py"]), (r"\b__del__\b", [])],
+    [(r"unittest", []), (r"\bf_locals\b", ["calls.py"]), (r"\b__del__\b", [])],
 )
 def test_tricks_stay_where_the_architecture_says(pattern, files):
     assert [m.name for m in MODULES if re.search(pattern, m.read_text(encoding="utf-8"))] == files

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from typing import Any, Collection, Iterator
@@ -10,7 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.core.log import logger
-from tfhooks.files import write_atomically
+from tfhooks.files import read_bytes, write_atomically
 
 # Not an outage of the file system, after which the checkpoint would be as good as before.
 _DAMAGE = (tf.errors.DataLossError, tf.errors.NotFoundError, tf.errors.OutOfRangeError, IndexError)
@@ -29,7 +30,20 @@ def checkpoints_in(folder: str | None) -> dict[int, str]:
     """The checkpoints that a folder's `checkpoint` file lists, by the steps in their names."""
     state = folder and tf.train.get_checkpoint_state(folder)
     paths = state.all_model_checkpoint_paths if state else []
-    return {int(m[1]): m.string for m in (re.search(r"-(\d+)$", path) for path in paths) if m}
+    return {step: path for path in paths for step in [step_in_name(path)] if step is not None}
+
+
+def step_in_name(checkpoint: str) -> int | None:
+    match = re.search(r"-(\d+)$", checkpoint)
+    return int(match[1]) if match else None
+
+
+def fingerprint(checkpoint: str) -> str | None:
+    """It differs between different weights, since the index has a checksum of each tensor."""
+    try:
+        return hashlib.sha256(read_bytes(f"{checkpoint}.index")).hexdigest()[:16]
+    except (OSError, tf.errors.OpError):
+        return None
 
 
 def non_finite_variable(checkpoint: str, ignored: Collection[str] = ()) -> str | None:
@@ -40,11 +54,13 @@ def non_finite_variable(checkpoint: str, ignored: Collection[str] = ()) -> str |
 
 
 def skip_damaged_checkpoints(folder: str) -> None:
-    """Makes the newest checkpoint that can be read whole the latest. No file is deleted."""
+    """If the latest checkpoint is damaged, points at the whole one before it. Deletes nothing."""
     state = tf.train.get_checkpoint_state(folder)
     if state is None:
         return
-    paths = list(dict.fromkeys([*state.all_model_checkpoint_paths, state.model_checkpoint_path]))
+    # After a user's roll-back, the file also lists checkpoints that are later than its latest.
+    paths = [*state.all_model_checkpoint_paths, state.model_checkpoint_path]
+    del paths[paths.index(state.model_checkpoint_path) + 1 :]
     damaged = {}
     while paths:
         damage = _damage_of(paths[-1])

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import re
 import uuid
-from typing import Any, Callable, Iterator, Mapping, Union
+from typing import Any, Callable, Container, Iterator, Mapping, Union
 
 from tfhooks.compat.lazy import tf
 from tfhooks.core.log import Once, logger
 
 Path = Union[str, "os.PathLike[str]"]
+Checks = Mapping[str, Callable[[Any], bool]]
 
 FLUSH_SECS = 2.0  # Cloud Storage allows one write a second to an object.
 JSON_FORMAT = 1
@@ -57,6 +59,37 @@ def names_in(folder: str) -> list[str]:
 def read_bytes(path: str) -> bytes:
     with (open if is_local(path) else tf.io.gfile.GFile)(path, "rb") as file:
         return file.read()
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return os.path.join(absolute(path), "").startswith(os.path.join(absolute(folder), ""))
+
+
+def numbered(stem: str, extension: str = "") -> Iterator[str]:
+    """Names to try in turn: "log.csv", "log-2.csv", "log-3.csv" and so on."""
+    yield stem + extension
+    yield from (f"{stem}-{number}{extension}" for number in itertools.count(2))
+
+
+def free_name(stem: str, extension: str = "") -> str:
+    return next(name for name in numbered(stem, extension) if not exists(name))
+
+
+def move(source: str, target: str) -> None:
+    tf.io.gfile.makedirs(os.path.dirname(target))
+    tf.io.gfile.rename(source, target)
+
+
+@contextlib.contextmanager
+def locked(file: Any) -> Iterator[None]:
+    """Keeps other jobs out of an open file, where the file system has locks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
+        yield
 
 
 def require_writable(directory: str) -> None:
@@ -148,12 +181,13 @@ class DamagedFileError(ValueError):
 
 
 def store_json(path: str, fields: Mapping[str, Any]) -> None:
+    tf.io.gfile.makedirs(os.path.dirname(path))
     content = {"format": JSON_FORMAT, **fields}
     write_atomically(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
-def load_json(path: str, checks: Mapping[str, Callable[[Any], bool]]) -> dict[str, Any] | None:
-    """What `store_json` wrote, or None if there is no file. Each of `checks` is a field's."""
+def load_json(path: str, checks: Checks, optional: Container[str] = ()) -> dict[str, Any] | None:
+    """What `store_json` wrote, or None if there is no file. `checks` has a test for each field."""
     if not exists(path):
         return None
     try:
@@ -167,9 +201,33 @@ def load_json(path: str, checks: Mapping[str, Callable[[Any], bool]]) -> dict[st
             "Upgrade tfhooks."
         )
     for name, is_valid in {"format": is_count, **checks}.items():
-        if version is None or name not in content or not is_valid(content[name]):
-            raise DamagedFileError(f'"{path}" is damaged: it has no valid "{name}".')
+        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+            if (name in optional and name not in content) or is_valid(content[name]):
+                continue
+        raise DamagedFileError(f'"{path}" is damaged: it has no valid "{name}".')
     return content
+
+
+def load_own_json(
+    path: str, checks: Checks, optional: Container[str] = ()
+) -> dict[str, Any] | None:
+    """As `load_json`, for the job that owns the file. A damaged one is set aside."""
+    try:
+        return load_json(path, checks, optional)
+    except DamagedFileError as error:
+        aside = free_name(f"{path}.damaged")
+        with contextlib.suppress(tf.errors.OpError):
+            move(path, aside)
+        logger.warning('%s It is now "%s", and the job goes on without it.', error, aside)
+        return None
+
+
+def is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def is_finite(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < float("inf")
 
 
 def is_count(value: Any) -> bool:

@@ -119,4 +119,4 @@ def test_a_stall_can_end_the_job():
     script = write_script("plain().train(input_fn, [After(7, lambda: time.sleep(150))], steps=99)")
     status, _, _ = finish(start(*FLAGS, "--stall-timeout", "1", "--on-stall", "exit", script))
     assert status == 90
-    assert logged("log.jsonl", "loss") == mean_losses(6, [3, 6])
+    assert logged("log.jsonl", "loss") == mean_losses(7, [3, 6, 7])

@@ -13,7 +13,8 @@ from tests.support.cloud_tpu import cloud_tpu_api, has_a_client, stock_poller
 from tests.support.jobs import counting_session, wait_until
 from tests.support.python import run_python
 from tfhooks import TpuHealthHook
-from tfhooks.compat.job import current_job
+from tfhooks.compat.tpu import disable_preemption_poller
+from tfhooks.job.job import current_job
 
 HEALTHY = "TPU my-tpu: state READY, health HEALTHY"
 
@@ -146,7 +147,7 @@ def test_polling_goes_on_while_the_session_waits_for_its_lost_worker(api):
 def test_tpu_estimators_own_poller_exits_unless_it_is_stood_down(tmp_path, stood_down):
     hook, exits = tf.train.SessionRunHook(), []
     if stood_down:
-        hook.begin = lambda: current_job().disable_preemption_poller()
+        hook.begin = lambda: disable_preemption_poller(current_job().hooks)
     with tfhooks.testing.simulate_tpu(cores=1), stock_poller(exits.append):
         linear.estimator(tmp_path).train(linear.batches, max_steps=3, hooks=[hook])
     assert set(exits) == (set() if stood_down else {1})

@@ -131,11 +131,11 @@ def test_a_checkpoint_that_is_being_deleted_leaves_the_old_best(saved, tmp_path,
     assert "keep_checkpoint_max" in log[0]
 
 
-def test_a_best_that_cannot_be_compared_is_named_and_never_replaced(saved, tmp_path):
+def test_a_best_that_cannot_be_compared_is_named_and_never_deleted(saved, tmp_path, log):
     export(saved, tmp_path, 4, 5.0)
     with pytest.raises(ValueError, match=r'best\.json" is about the min of "loss"'):
         export(saved, tmp_path, 40, 0.0, metric="error")
     (tmp_path / "best.json").write_text("{")
-    with pytest.raises(ValueError, match=r'best\.json" is damaged'):
-        export(saved, tmp_path, 40, 0.0)
-    assert tf.train.load_variable(str(tmp_path), "global_step") == 4
+    assert step_in(export(saved, tmp_path, 40, 9.0)) == 40
+    assert 'best.json" is damaged' in log[0]
+    assert step_in(f"{tmp_path}/model.ckpt-4") == 4

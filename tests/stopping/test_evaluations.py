@@ -13,7 +13,7 @@ from tfhooks.stopping.patience import Goal, Patience, Progress
 def watch(folder, metric="loss", limit=2):
     """A function that polls, and returns the standing."""
     patience = Patience(Goal(metric, "min"), limit)
-    reader = evaluations.Evaluations(str(folder), patience)
+    reader = evaluations.Evaluations(str(folder), patience, lambda step, at: False)
     return lambda: reader.poll() or patience.progress
 
 

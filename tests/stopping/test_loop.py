@@ -29,7 +29,6 @@ def make_job(path, model_dir, curve=CURVE, in_training=lambda model: [], **confi
 
 
 def run(job, train_input_fn=batches, **options):
-    """A round is one epoch, so the weights are those of training in one go."""
     options = {"max_steps": 100, "eval_every_n_steps": 10, "eval_steps": 1, **options}
     with job._device():
         return tfhooks.train_and_evaluate(job.estimator, train_input_fn, batches, **options)

@@ -15,12 +15,12 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.check.findings import Finding
 from tfhooks.compat.graphs import is_outermost
-from tfhooks.compat.job import Job
-from tfhooks.compat.session import logging_settings
+from tfhooks.compat.hooks import logging_settings
 from tfhooks.core.patching import patched
 from tfhooks.graph.places import Place, place_in, place_of
 from tfhooks.graph.tensors import is_scalar, named, plain_name
 from tfhooks.host_call.builder import HostCallBuilder, transport_of
+from tfhooks.job.job import job_of
 
 RUN_FIXES_IT = "Or start the script with `tfhooks run`, which does that for you."
 
@@ -59,7 +59,7 @@ class HookInspection:
         """Finds the builders that hooks read but no host_call feeds, once the graph is built."""
         for builder in self._builders.values():
             try:
-                transport_of(builder).begin(Job())
+                transport_of(builder).begin(job_of())
             except (RuntimeError, ValueError) as error:
                 problem, _, fix = str(error).partition(". ")
                 yield Finding(None, f"{problem}.", fix)

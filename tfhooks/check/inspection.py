@@ -10,11 +10,12 @@ import tensorflow.compat.v2 as tf2
 
 from tfhooks.check.findings import Call, Finding
 from tfhooks.check.hooks import RUN_FIXES_IT, HookInspection
+from tfhooks.compat.calls import EVAL, PREDICT, TRAIN
 from tfhooks.compat.estimator import is_tpu_spec, with_arguments_of
 from tfhooks.compat.graphs import is_outermost
-from tfhooks.compat.job import EVAL, PREDICT, TRAIN, Job
 from tfhooks.graph.places import place_in, place_of
 from tfhooks.graph.tensors import plain_name
+from tfhooks.job.job import job_of
 
 SUMMARY_FIX = "Add the value to a tfhooks.HostCallBuilder, and pass that as the host_call."
 _HOOKS_FIELDS = {TRAIN: "training_hooks", EVAL: "evaluation_hooks", PREDICT: "prediction_hooks"}
@@ -116,7 +117,7 @@ class Inspection:
 
 
 def has_broadcast_input(call: Call) -> bool:
-    tpu = Job(call.estimator, call.mode).tpu
+    tpu = job_of(call.estimator, call.mode).tpu
     return tpu is not None and tpu.has_broadcast_input
 
 

@@ -13,8 +13,8 @@ from tfhooks.check.hooks import HookInspection
 from tfhooks.check.inspection import SUMMARY_FIX, Inspection, has_broadcast_input
 from tfhooks.check.memory import too_large
 from tfhooks.check.xla import Problem, find_problems
+from tfhooks.compat.calls import TRAIN
 from tfhooks.compat.estimator import build_graph, kept_off_the_tpu, model_fn_wrapped
-from tfhooks.compat.job import TRAIN
 from tfhooks.core.hardware import Device
 from tfhooks.graph.places import Place, place_in, place_of
 

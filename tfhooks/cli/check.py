@@ -9,7 +9,8 @@ from tfhooks.check.findings import Call, Finding
 from tfhooks.check.hooks import HookInspection
 from tfhooks.check.job import find_faults
 from tfhooks.compat.estimator import is_tpu_estimator, uses_tpu
-from tfhooks.compat.job import TRAIN, Job
+from tfhooks.compat.calls import TRAIN
+from tfhooks.job.job import job_of
 from tfhooks.compat.xla import can_compile
 from tfhooks.core.hardware import device_named
 from tfhooks.script.errors import CommandError, refusing
@@ -26,7 +27,7 @@ def examination(arguments: argparse.Namespace) -> Examination[Findings]:
         if call.mode == TRAIN:
             _require_tpu(call)
         with refusing(NotImplementedError):  # The simulator's limits.
-            if Job(call.estimator, call.mode).tpu is None:
+            if job_of(call.estimator, call.mode).tpu is None:
                 return None
             cores.append(call.cores)
             return find_faults(call, hooks, device)

@@ -6,7 +6,7 @@ import argparse
 import json
 
 from tfhooks.check.findings import Call
-from tfhooks.compat.job import TRAIN
+from tfhooks.compat.calls import TRAIN
 from tfhooks.cost import count_estimator_flops
 from tfhooks.cost.report import FlopReport, as_json
 from tfhooks.script.examination import Examination

@@ -8,9 +8,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import os
-import threading
-import time
 from typing import Any, Callable, ContextManager, Iterator
 
 import tensorflow.compat.v1 as tf
@@ -54,42 +51,13 @@ def loss_reduction() -> str:
     return estimator._get_loss_reduce_op_for_reporting().name.lower()
 
 
-def before_looks_at(folder: str, callback: Callable[[str], None]) -> ContextManager[None]:
-    """A context that calls back, with the reason, before this thread looks for checkpoints there.
-
-    That is when it lists the folder or reads its `checkpoint` file, or sleeps as if to wait.
-    """
+def file_functions() -> dict[str, Any]:
+    """By name, the native functions behind `tf.io.gfile`, and the reader of checkpoints."""
     from tensorflow.python.lib.io import file_io
 
-    thread = threading.get_ident()
-
-    def watched(owner: Any, name: str, reason: str, applies: Callable[[Any], bool]) -> Any:
-        real = getattr(owner, name)
-
-        def function(*args: Any, **kwargs: Any) -> Any:
-            if args and threading.get_ident() == thread and applies(args[0]):
-                callback(reason)
-            return real(*args, **kwargs)
-
-        return owner, name, function
-
-    def is_at(*names: str) -> Callable[[Any], bool]:
-        wanted = os.path.abspath(os.path.join(folder, *names))
-        return lambda path: (
-            not isinstance(path, int) and os.path.abspath(os.fsdecode(path or "")) == wanted
-        )
-
-    lists = "looked for its checkpoints"
-    return patched(
-        *(
-            watched(file_io, name, "used its checkpoint", is_at("checkpoint"))
-            for name in ("file_exists", "read_file_to_string")
-        ),
-        watched(file_io, "is_directory", lists, is_at()),  # gfile's listings begin with this.
-        watched(os, "listdir", lists, is_at()),
-        watched(os, "scandir", lists, is_at()),
-        watched(time, "sleep", "began to wait", lambda secs: secs >= 1),
-    )
+    native = getattr(file_io, "_pywrap_file_io", None) or file_io.pywrap_tensorflow
+    public = {name: value for name, value in vars(native).items() if name[0].isupper()}
+    return {**public, "NewCheckpointReader": tf.train.NewCheckpointReader}
 
 
 @contextlib.contextmanager
@@ -102,11 +70,6 @@ def model_fn_wrapped(estimator: Any, wrap: Callable[[ModelFn], ModelFn]) -> Iter
         yield
     finally:
         setattr(owner, name, original)
-
-
-def model_fn_of(estimator: Any) -> ModelFn:
-    """The one that it was made with."""
-    return getattr(*_model_fn_holder(estimator))
 
 
 def _model_fn_holder(estimator: Any) -> tuple[Any, str]:

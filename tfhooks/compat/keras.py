@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 
-from tfhooks.compat.job import tensorflow_calls
+from tfhooks.compat.calls import tensorflow_calls
 from tfhooks.core.patching import patched, wrapped_method
 
 _CALLBACK_MODULES = (

@@ -1,18 +1,19 @@
-"""What hooks need from a session, and from TensorFlow's own hooks, beyond their interfaces."""
+"""What hooks need from a session beyond its public interface."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import operator
 import sys
 import weakref
-from typing import Any, Callable, ContextManager, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import session as session_lib
+from tensorflow.python.distribute import collective_all_reduce_strategy as collective
+from tensorflow.python.training import monitored_session
 
 from tfhooks.core.patching import Listeners, patched
 
@@ -22,6 +23,51 @@ _readers: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueD
 class IdleHook(tf.train.SessionRunHook):
     def __init__(self) -> None:
         """The inherited one logs a deprecation warning."""
+
+
+def follow(monitored: Any, events: Any, on_closing: Callable[[], None]) -> None:
+    """Tells `events` how a `MonitoredSession` fares. Call it while that session's hooks begin.
+
+    TensorFlow itself calls no hook when a session fails to start, or ends with an error.
+    """
+    kind = type(monitored)
+    reference: Any = weakref.ref(monitored)
+    end = weakref.finalize(monitored, events.on_ended)  # Some sessions are never closed.
+    end.atexit = False
+
+    def make_creator(**kwargs: Any) -> Any:
+        kwargs["hooks"] = reference()._hooks = events.hooks_to_run(kwargs["hooks"])
+        creator = kind._CoordinatedSessionCreator(**kwargs)
+        creator.create_session = functools.partial(create, creator, creator.create_session)
+        return creator
+
+    def create(creator: Any, create_session: Callable[[], Any]) -> Any:
+        try:
+            events.on_creating()
+            session = create_session()
+            events.on_created(creator.tf_sess, creator.coord)
+            return session
+        except monitored_session._PREEMPTION_ERRORS:
+            raise  # TensorFlow tries again.
+        except BaseException:
+            end()
+            raise
+
+    def close(*args: Any) -> None:
+        on_closing()
+        try:
+            kind._close_internal(reference(), *args)
+        finally:
+            end()
+
+    monitored._CoordinatedSessionCreator, monitored._close_internal = make_creator, close
+
+
+def workers_in_lockstep() -> int:
+    """How many processes take each step together under `MultiWorkerMirroredStrategy`."""
+    extended = tf.distribute.get_strategy().extended
+    is_collective = isinstance(extended, collective.CollectiveAllReduceExtended)
+    return extended._num_workers if is_collective else 1
 
 
 def when_session_closes(coord: tf.train.Coordinator, callback: Callable[[], None]) -> None:
@@ -44,7 +90,7 @@ def when_session_closes(coord: tf.train.Coordinator, callback: Callable[[], None
 def quick_reader(session: tf.Session, tensor: tf.Tensor) -> Callable[[], Sequence[Any]]:
     """A function that returns `[value of tensor]`, at half the cost of one more fetch.
 
-    Making one copies the whole graph, so all who ask for the same one share it.
+    Making one copies the whole graph, so all who ask for the same tensor share a reader.
     """
     key = id(session), tensor.name  # A reader holds its session, whose id is thus not reused.
     reader = _readers.get(key)
@@ -65,7 +111,7 @@ class Tap:
 
     def __init__(self, fetches: Sequence[Any], receive: Callable[[list[Any]], None]) -> None:
         _teach_sessions_to_fetch_taps()
-        # A session does not call back for a fetch that stands for nothing.
+        # A session calls back only for a fetch that expands to at least one op.
         self.expansion = list(fetches) or [tf.no_op("tfhooks_tap")], receive
 
 
@@ -81,36 +127,6 @@ def config_of(session: tf.Session) -> tf.ConfigProto:
     return config
 
 
-class LoggingSettings(NamedTuple):
-    tensors: dict[Any, Any]
-    every_n_iter: float | None
-    every_n_secs: float | None
-    at_end: bool
-    formatter: Callable[[dict[Any, Any]], str] | None
-
-
-def logging_settings(hook: tf.train.LoggingTensorHook) -> LoggingSettings:
-    return LoggingSettings(
-        tensors={tag: hook._tensors[tag] for tag in hook._tag_order},
-        every_n_iter=getattr(hook._timer, "_every_steps", None),
-        every_n_secs=getattr(hook._timer, "_every_secs", None),
-        at_end=hook._log_at_end,
-        formatter=hook._formatter,
-    )
-
-
-def logging_only(hook: tf.train.LoggingTensorHook, tensors: dict[Any, Any]) -> Any:
-    """A copy of the hook that logs these of its tensors, with no formatter."""
-    rest = copy.copy(hook)
-    rest._tensors, rest._tag_order, rest._formatter = tensors, list(tensors), None
-    return rest
-
-
-def saved_summaries(hook: tf.train.SummarySaverHook) -> list[tf.Tensor]:
-    """The summaries that the hook was given, if not through a scaffold."""
-    return [op for op in tf.nest.flatten(hook._summary_op) if isinstance(op, tf.Tensor)]
-
-
 def watching_fetches(session: tf.Session, see: Callable[..., None]) -> ContextManager[None]:
     """A context in which `see` gets the ops and the tensors of each run, on that run's thread."""
     run = session._do_run
@@ -123,21 +139,14 @@ def watching_fetches(session: tf.Session, see: Callable[..., None]) -> ContextMa
 
 
 Observer = Callable[[str, Any], ContextManager[Any]]
+_HOOKS = "tensorflow.python.training.basic_session_run_hooks"
+_ESTIMATORS = "tensorflow_estimator.python.estimator.estimator"
 _ACTIVITIES = [
-    (
-        "checkpoint",
-        "tensorflow.python.training.basic_session_run_hooks",
-        "CheckpointSaverHook",
-        "_save",
-    ),
+    ("checkpoint", _HOOKS, "CheckpointSaverHook", "_save"),
+    ("checkpoint", _HOOKS, "CheckpointSaverHook", "end"),
     ("save", "tensorflow.python.training.saver", "Saver", "save"),
-    ("evaluation", "tensorflow_estimator.python.estimator.estimator", "Estimator", "_actual_eval"),
-    (
-        "export",
-        "tensorflow_estimator.python.estimator.estimator",
-        "Estimator",
-        "_export_all_saved_models",
-    ),
+    ("evaluation", _ESTIMATORS, "Estimator", "_actual_eval"),
+    ("export", _ESTIMATORS, "Estimator", "_export_all_saved_models"),
 ]
 
 
@@ -172,25 +181,3 @@ def _observable(activity: str, real: Callable[..., Any]) -> Callable[..., Any]:
             return real(owner, *args, **kwargs)
 
     return method
-
-
-def before_saves(graph: tf.Graph, callback: Callable[[], None]) -> ContextManager[None]:
-    """A context that calls back before a checkpoint of `graph` is written. An error prevents it."""
-
-    def observe(activity: str, session: Any) -> ContextManager[None]:
-        if activity == "save" and getattr(session, "graph", None) is graph:
-            callback()
-        return contextlib.nullcontext()
-
-    return observing(observe)
-
-
-def saves_input_position(hook: Any) -> bool:
-    """TensorFlow has had no such hook since it dropped Estimator."""
-    return isinstance(hook, getattr(tf.data.experimental, "CheckpointInputPipelineHook", ()))
-
-
-def for_a_new_graph(hook: Any) -> None:
-    """`CheckpointInputPipelineHook` keeps its first graph's saver and, in 1.15, restores once."""
-    if saves_input_position(hook):
-        hook._checkpoint_saver_hook._saver, hook._first_run = None, True

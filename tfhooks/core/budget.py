@@ -11,10 +11,10 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 PARTS = ("startup", "input", "compute", "checkpoint", "evaluation", "hooks", "other")
 STARTUP, INPUT, COMPUTE, CHECKPOINT, EVALUATION, HOOKS, OTHER = PARTS
 
-# Hooks are timed one by one, as "hooks/NAME". These two are not a class's.
+# Hooks are timed one by one, as "hooks/NAME". These two parts belong to no single hook.
 HOST_CALL, WRITERS = "hooks/host_call", "hooks/writers"
 PAUSES = (CHECKPOINT, EVALUATION)
-ANOTHER_JOB = "another job"  # Its time is in that job's budget, and in no reading of this one.
+ANOTHER_JOB = "another job"  # Time spent on another model, which `read` leaves out.
 
 
 class TimeBudget:
@@ -28,8 +28,19 @@ class TimeBudget:
         self._first_step: int | None = None
         self._since = time.perf_counter()
 
+    def clear(self) -> None:
+        """Forgets the time so far, which was an earlier model's."""
+        self.read()
+        self.counts.clear()
+        self._secs.clear()
+        self._first_step = None
+
+    @staticmethod
+    def now() -> float:
+        return time.perf_counter()
+
     def starts_at(self, step: int) -> None:
-        """Only the first session's step counts."""
+        """Notes the step at which a session starts. Steps are counted from the first such call."""
         if self._first_step is None:
             self._first_step = step
 
@@ -86,6 +97,10 @@ class TimeBudget:
             self._around[0] = part
         else:
             self.part = part
+
+    def add(self, secs: float, part: str) -> None:
+        """For time from before the budget was made."""
+        self._secs[part] += secs
 
     def move(self, secs: float, source: str, target: str) -> None:
         """For time that was measured inside a run, such as the wait for input."""

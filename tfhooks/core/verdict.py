@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 from tfhooks.core.budget import (
     CHECKPOINT,
@@ -30,6 +30,13 @@ class Spent(NamedTuple):
     secs: Mapping[str, float]
     counts: Mapping[str, int] = {}
     steps: int = 0
+
+    def plus(self, other: Spent, times: int = 1) -> Spent:
+        def summed(own: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: own.get(name, 0) + times * more.get(name, 0) for name in {**own, **more}}
+
+        steps = self.steps + times * other.steps
+        return Spent(summed(self.secs, other.secs), summed(self.counts, other.counts), steps)
 
 
 def bottleneck(secs: Mapping[str, float]) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -36,6 +37,20 @@ def callees(node: tf.NodeDef) -> Iterator[tf.NameAttrList]:
     """The functions that a loop, conditional or call names in its attributes."""
     for value in node.attr.values():
         yield from [value.func] if value.HasField("func") else value.list.func
+
+
+def all_nodes(graph: tf.GraphDef) -> Iterator[tf.NodeDef]:
+    """Those of the graph and of its functions."""
+    yield from graph.node
+    for function in graph.library.function:
+        yield from function.node_def
+
+
+def strings_in(nodes: Iterable[tf.NodeDef]) -> set[str]:
+    """The constant strings that could be a path."""
+    tensors = (node.attr["value"].tensor for node in nodes if node.op == "Const")
+    arrays = (tf.make_ndarray(tensor) for tensor in tensors if tensor.dtype == tf.string)
+    return {os.fsdecode(text) for array in arrays for text in array.flat if 0 < len(text) < 1024}
 
 
 class Body:

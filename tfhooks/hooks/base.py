@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import weakref
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.job import EVAL, TRAIN, Job, current_job
-from tfhooks.compat.session import quick_reader, when_session_closes
-
-_in_sessions: weakref.WeakSet[Hook] = weakref.WeakSet()
+from tfhooks.compat.calls import EVAL, TRAIN, running_eval_spec
+from tfhooks.compat.session import quick_reader
+from tfhooks.job.events import Event
+from tfhooks.job.job import Job, current_job
 
 
 class Hook(tf.train.SessionRunHook):
     """A hook whose `_start` and `_finish` come in pairs, one for each session, however it ends.
 
     A subclass that overrides `begin` calls this one first. From then on it has its `_job`, and
-    `_evaluating` says whether batches go by while the step stands, as in `predict` too.
+    `_evaluating` is true if runs leave the global step as it is, as in `evaluate` and `predict`.
     """
 
     _in_session = False
+    _may_watch_both = False  # A training, and the evaluations in the middle of it.
 
     def begin(self) -> None:
         job = current_job()
-        will_evaluate = job.mode != EVAL and self in job.evaluation_hooks
-        if will_evaluate or (self._in_session and job.is_nested):
+        will_evaluate = job.mode != EVAL and self in getattr(running_eval_spec(), "hooks", ())
+        if (will_evaluate and not self._may_watch_both) or (self._in_session and job.is_nested):
             raise ValueError(
                 f"One {type(self).__name__} cannot watch both training and an evaluation in the "
                 "middle of it. Make a hook for each; they can share their writers."
@@ -41,18 +41,17 @@ class Hook(tf.train.SessionRunHook):
         self._leaving = threading.RLock()
         ending = contextlib.ExitStack()
         ending.callback(self._leave_session)  # A later hook may fail to start.
-        job.during(ending)
+        job.events.during(ending)
+        job.events.subscribe(Event.CLOSING, self._leave_session)
+        job.events.subscribe(Event.TOLD_TO_END, self._leave_session)
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
-        self._leave_session()  # The last one may have failed while it was being created.
+        self._leave_session()  # The session before may have failed while it was being created.
         self._read_step = quick_reader(session, self._step_tensor)
         self._run_length = self._job.run_length_reader(session)
         self._batches = 0
         self._start(session)
         self._in_session = True
-        _in_sessions.add(self)
-        if coord is not None:
-            when_session_closes(coord, self._leave_session)
 
     def end(self, session: tf.Session) -> None:
         self._leave_session()
@@ -84,10 +83,3 @@ class Hook(tf.train.SessionRunHook):
 
 def _global_step(job: Job) -> tf.Tensor:
     return tf.convert_to_tensor(tf.train.get_global_step())
-
-
-def finish_all() -> None:
-    """Has every hook write its last records, from any thread, in a process that is about to end."""
-    for hook in list(_in_sessions):
-        with contextlib.suppress(Exception):
-            hook._leave_session()

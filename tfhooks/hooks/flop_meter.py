@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.job import Job
 from tfhooks.core.budget import STARTUP
 from tfhooks.core.log import logger
 from tfhooks.cost.count import count_flops
 from tfhooks.cost.report import conditional_update
 from tfhooks.cost.rules import is_product_type
-from tfhooks.hooks.clock import Clock
+from tfhooks.job.clock import Clock
+from tfhooks.job.job import Job
 
 
 class _Cost(NamedTuple):

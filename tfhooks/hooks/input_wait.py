@@ -10,11 +10,12 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import is_outermost
-from tfhooks.compat.job import Job
 from tfhooks.compat.session import Tap
+from tfhooks.compat.tpu import add_to_feeds
 from tfhooks.core.budget import COMPUTE, HOST_CALL, INPUT, STARTUP, infeed_wait
 from tfhooks.graph.ancestors import needed_by
 from tfhooks.host_call.fetch import FetchTransport
+from tfhooks.job.job import Job
 
 _READS_INPUT = re.compile(r"IteratorGetNext.*|MultiDeviceIteratorGetNext.*|QueueDequeue.*")
 _NO_WAIT = 0.1  # A dequeue that is this much quicker than its host_call found its values waiting.
@@ -43,7 +44,8 @@ class InfeedWait:
         self.is_measured = bool(self._dequeues)
         self._tap = Tap([], self._on_loop_end)
         if self.is_measured:
-            self._feeds_by_step = job.add_to_feeds(
+            self._feeds_by_step = add_to_feeds(
+                job.hooks,
                 lambda ops: self._timed([[], ops], self._on_infeed),
                 lambda ops: self._timed(
                     [[], self._dequeues, self._dequeues + ops], self._on_outfeed

@@ -10,10 +10,10 @@ import tensorflow.compat.v1 as tf
 from tfhooks.core.log import logger
 from tfhooks.core.records import NO_VALUES, Row, eval_name
 from tfhooks.core.window import Window
-from tfhooks.hooks.reporting import ReportingHook, restore_window, stored_window
+from tfhooks.hooks.reporting import ReportingHook
 from tfhooks.host_call.builder import NO_TRAIN_OP, HostCallBuilder
 from tfhooks.host_call.transport import Transport
-from tfhooks.writers.delivery import Writer, Writers
+from tfhooks.writers.base import Writer, Writers
 from tfhooks.writers.tensorboard import TensorBoardWriter
 
 _EXACT_INTEGERS = 2**53 - 1
@@ -60,21 +60,18 @@ class LoggingHook(ReportingHook):
         self._first_step = self._step()
         self._newest = Row(self._first_step, time.time(), NO_VALUES)  # Of a finished step.
         self._came_to_its_end = False
-        self._open_windows: dict[str, Any] = {}
         super()._start(session)
         if self._journal is not None:
-            self._open_windows = self._journal.windows_of(self)
-            self._resume(self._open_windows.get(str(self._first_step)))
+            # The window that was open at the checkpoint ends there, as if the job had ended there.
+            values = self._job.training.resume.open_window(
+                self._key, self._first_step, self._window
+            )
+            if values is not None:
+                self._end_window(self._first_step, values, values.time)
 
     def _extra_writers(self) -> list[Writer]:
         summaries = self._transport.summaries
         return [TensorBoardWriter(summaries.logdir)] if self._evaluating and summaries else []
-
-    def _resume(self, stored: dict[str, Any] | None) -> None:
-        """The window that was open at the checkpoint ends there, as if the job had ended there."""
-        if stored is not None:
-            values = restore_window(stored, self._window)
-            self._end_window(self._first_step, values, values.time)
 
     def _on_row(self, row: Row) -> None:
         ends_step = self._evaluating or row.step != self._newest.step
@@ -85,10 +82,8 @@ class LoggingHook(ReportingHook):
                 self._send(row.step, self._window.take(), row.time)
 
     def _before_save(self) -> None:
-        stored = stored_window(self._window, self._newest.time)
-        if stored is not None and self._journal is not None:
-            self._open_windows[str(self._newest.step)] = stored
-            self._journal.changed()
+        step, at, _ = self._newest
+        self._job.training.resume.note_window(self._key, step, self._window, at)
 
     def end(self, session: tf.Session) -> None:
         self._came_to_its_end = True
@@ -113,11 +108,8 @@ class LoggingHook(ReportingHook):
     def _end_window(self, step: int, values: Mapping[str, float], at: float) -> None:
         """Writes a window that ends early. The next start from `step` must not write it again."""
         self._send(step, values, at)
-        if self._journal is not None and values and str(step) in self._open_windows:
-            stored = self._open_windows.pop(str(step))
-            if stored["runs"]:
-                self._open_windows[str(step)] = {**stored, "values": {}}
-            self._journal.changed()
+        resume = self._job.training.resume
+        if self._journal is not None and values and resume.window_was_written(self._key, step):
             self._journal.commit([self])
 
     def _send(self, step: int, values: Mapping[str, float], at: float) -> None:

@@ -9,11 +9,11 @@ from typing import Any, Mapping
 import tensorflow.compat.v1 as tf
 
 from tfhooks.checkpoints import checkpoints_in, non_finite_variable
-from tfhooks.compat.session import before_saves
 from tfhooks.core.records import Row
 from tfhooks.hooks.rows import RowHook
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.host_call.tensors import read
+from tfhooks.job.events import Event
 
 
 class NonFiniteError(tf.train.NanLossDuringTrainingError):
@@ -63,7 +63,7 @@ class NanGuardHook(RowHook):
             self._are_finite = (
                 {} if self._evaluating else {v.op.name: _is_finite(v) for v in floats}
             )
-        self._job.during(before_saves(tf.get_default_graph(), self._before_save))
+        self._job.events.subscribe(Event.BEFORE_SAVE, self._before_save)
 
     def _start(self, session: tf.Session) -> None:
         self._bad_row: Row | None = None
@@ -110,7 +110,9 @@ class NanGuardHook(RowHook):
         raise NonFiniteError(name, row.step, value, self._checkpoint_before(row.step))
 
     def _checkpoint_before(self, step: int) -> str | None:
-        for saved, path in sorted(checkpoints_in(self._job.model_dir).items(), reverse=True):
+        for saved, path in sorted(
+            checkpoints_in(self._job.training.model_dir).items(), reverse=True
+        ):
             with contextlib.suppress(tf.errors.OpError, IndexError):  # It is damaged or gone.
                 if saved < step and non_finite_variable(path, self._meant_to_be) is None:
                     return path

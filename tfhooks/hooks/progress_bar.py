@@ -44,7 +44,7 @@ class ProgressBarHook(RowHook):
         super().begin()
         self._loop, self._loop_began_at = 0, 0.0
         if self._job.tpu and self._metrics is None:  # Nothing else will move during a loop.
-            self._job.during(Watchdog("progress", self._mention_long_loop, _LINE_SECS))
+            self._job.events.during(Watchdog("progress", self._mention_long_loop, _LINE_SECS))
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
         if self._job.tpu:

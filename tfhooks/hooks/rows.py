@@ -6,7 +6,6 @@ from typing import Any, Mapping
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.job import Job
 from tfhooks.core.budget import timed_method
 from tfhooks.core.records import Row, check_name
 from tfhooks.graph.updates import leaves_out_the_step
@@ -16,6 +15,7 @@ from tfhooks.host_call.fetch import FetchTransport
 from tfhooks.host_call.packing import Layout
 from tfhooks.host_call.tensors import fetchable, say_where_from
 from tfhooks.host_call.transport import Receiver, Transport
+from tfhooks.job.job import Job
 
 
 class RowHook(Hook):
@@ -70,7 +70,7 @@ class RowHook(Hook):
     def _start(self, session: tf.Session) -> None:
         """A subclass gets ready for rows first, and calls this last."""
         self._receiver = Receiver(self._on_row, self._on_run_end)
-        if self._job.times_hooks and not self._job.tpu:
+        if self._job.events.times_hooks and not self._job.tpu:
             budget, names = self._job.budget, ("_on_row", "_on_run_end")
             self._receiver = Receiver(*(timed_method(budget, self, n, RowHook) for n in names))
         self._fetches_rows = self._transport.attach(self._receiver, session, self._step)

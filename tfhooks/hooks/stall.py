@@ -17,8 +17,8 @@ from tfhooks.core.budget import CHECKPOINT, EVALUATION, WRITERS
 from tfhooks.core.log import logger
 from tfhooks.core.stall import StallClock
 from tfhooks.hooks.base import Hook
-from tfhooks.hooks.clock import Clock
 from tfhooks.hooks.watchdog import EXIT_STALLED, Response, Watchdog, log_long_loop
+from tfhooks.job.events import Event
 
 _LONG_LOOP_SECS = 60.0
 
@@ -61,13 +61,18 @@ class StallHook(Hook):
         self._last_step: int | None = None
         self._reported = False
         self._thread = threading.get_ident()
-        self._job.shared(Clock)  # It tells the budget of checkpoints and evaluations.
+        self._pause: str | None = None
+        self._job.events.subscribe(Event.PAUSED, self._on_pause)
+        self._job.events.subscribe(Event.RESUMED, self._on_pause)
         self._loop, self._mentioned_at = 0, -math.inf
         self._watchdog = Watchdog("stall", self._check, min(self._timeout_secs / 10, 1.0))
-        self._job.during(self._watchdog)
+        self._job.events.during(self._watchdog)
 
     def _start(self, session: tf.Session) -> None:
         self._last_step = self._step()
+
+    def _on_pause(self, part: str | None = None) -> None:
+        self._pause = part
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
         self._loop = self._run_length()
@@ -90,8 +95,9 @@ class StallHook(Hook):
         self._clock.restart(time.monotonic())  # A lost worker's session is about to be replaced.
 
     def _check(self) -> None:
-        now, part = time.monotonic(), self._job.budget.part
-        if part in (EVALUATION, WRITERS):  # The wait for writers has a bound of its own.
+        now, part = time.monotonic(), self._pause
+        # The wait for writers has a time limit of its own.
+        if part == EVALUATION or self._job.budget.part == WRITERS:
             self._clock.waiting(now)
         elif part == CHECKPOINT:
             self._clock.saving(now)

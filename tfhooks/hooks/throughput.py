@@ -12,11 +12,12 @@ from tfhooks.core.hardware import peak_flops_of
 from tfhooks.core.log import logger
 from tfhooks.core.rates import UNTIMED, Epochs, Stopwatch, Work, Workload
 from tfhooks.core.records import NO_VALUES, Row, eval_name
-from tfhooks.hooks.clock import Clock
 from tfhooks.hooks.flop_meter import FlopMeter
 from tfhooks.hooks.reporting import ReportingHook
 from tfhooks.host_call.builder import HostCallBuilder
-from tfhooks.writers.delivery import Writers
+from tfhooks.job.clock import Clock
+from tfhooks.job.events import Event
+from tfhooks.writers.base import Writers
 
 
 class ThroughputHook(ReportingHook):
@@ -74,7 +75,10 @@ class ThroughputHook(ReportingHook):
     def begin(self) -> None:
         super().begin()
         job = self._job
-        self._clock, self._runs_a_step = job.shared(Clock), job.runs_a_step
+        self._clock, self._runs_per_step = job.shared(Clock), job.runs_per_step
+        job.events.subscribe(Event.BEFORE_STEP, self._before_training_run)
+        if self._metrics is None:
+            job.events.subscribe(Event.AFTER_RUN, self._after_run)
         self._meter = None
         if self._counts_flops and not self._evaluating:
             self._meter = FlopMeter(job, self._clock, self._workload.batch_size)
@@ -85,12 +89,9 @@ class ThroughputHook(ReportingHook):
         self._at_start = self._at_record = self._stopwatch.read()
         self._newest: Row | None = None
         self._passes = 1
-        self._clock.watch(session)
-        self._clock.before.append(self._before_training_run)
         super()._start(session)
         if self._metrics is None:  # The clock tells of a run's end at less cost than a fetch.
             self._fetches_rows = False
-            self._clock.after.append(self._after_run)
 
     def _after_run(self) -> None:
         now = time.time()
@@ -121,7 +122,7 @@ class ThroughputHook(ReportingHook):
             stopwatch.pause(step, other_secs)
             stopwatch.expect_again(step, other_secs, regular=False)
             self._passes = 1 if self._metrics else self._run_length()
-        elif self._runs_a_step is None:
+        elif self._runs_per_step is None:
             stopwatch.gap_secs += other_secs
         if compiles and (self._metrics or not on_tpu):
             stopwatch.pause(step, UNTIMED)
@@ -134,7 +135,8 @@ class ThroughputHook(ReportingHook):
         if self._evaluating:
             stopwatch.tick(stopwatch.step + 1, row.time)
             return
-        if is_first and self._at_start.steps:  # All that came between two rounds will again.
+        if is_first and self._at_start.steps:
+            # The pause before this round will recur, so the ETA counts it.
             stopwatch.expect_again(stopwatch.step, row.time - stopwatch.now)
         work = self._work_in(row, row.step - stopwatch.step) if self._counts_work else None
         stopwatch.tick(row.step, row.time, work)
@@ -155,10 +157,10 @@ class ThroughputHook(ReportingHook):
         examples, tokens = self._read_in(row)
         flops = self._meter.take(examples, passes=self._passes, steps=steps) if self._meter else 0.0
         work = Work(max(examples, 0) * self._passes, tokens * self._passes, flops, examples < 0)
-        if self._runs_a_step is None:
+        if self._runs_per_step is None:
             return work
         # The other workers' runs are taken to be like this one's.
-        times = steps * self._runs_a_step
+        times = steps * self._runs_per_step
         return Work(work.examples * times, work.tokens * times, work.flops * times, work.unknown)
 
     def _on_last_row(self) -> None:

@@ -10,17 +10,17 @@ from tfhooks.core.budget import COMPUTE, INPUT, OTHER, PAUSES, STARTUP, by_part
 from tfhooks.core.cadence import Cadence
 from tfhooks.core.records import Row
 from tfhooks.core.verdict import Spent, advice
-from tfhooks.hooks.clock import Clock
 from tfhooks.hooks.input_wait import InfeedWait, time_input_wait
 from tfhooks.hooks.reporting import ReportingHook
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.host_call.fetch import FetchTransport
-from tfhooks.writers.delivery import Writers
+from tfhooks.job.clock import Clock
+from tfhooks.writers.base import Writers
 
 _A_THIRD = 1 / 3
 _LOOK_SECS = 0.5
 _STAYS_SECS = 2.0
-_FEWEST_PAUSES = 3  # One or two saves or evaluations are not yet a habit.
+_FEWEST_PAUSES = 3  # Every job has one or two saves or evaluations, so those get no warning.
 
 
 class TimeBudgetHook(ReportingHook):
@@ -54,8 +54,9 @@ class TimeBudgetHook(ReportingHook):
     def begin(self) -> None:
         super().begin()
         job = self._job
-        self._is_the_first = not job.times_hooks  # A second such hook must not move time again.
-        self._clock, job.times_hooks = job.shared(Clock), True
+        # Only the first such hook of a job moves the wait for input, or it would move twice.
+        self._is_the_first, job.events.times_hooks = not job.events.times_hooks, True
+        job.shared(Clock)
         self._recorded = self._reading_before()
         self._infeed: InfeedWait | None = None
         if self._evaluating:
@@ -77,16 +78,21 @@ class TimeBudgetHook(ReportingHook):
             )
 
     def _reading_before(self) -> dict[str, float]:
-        """The reading from which the first window counts: as the hook was made, or last used."""
+        """The reading from which the first window counts: when the hook was made or last used."""
         reading, part = self._job.budget.read(), self._part_before_begin
         reading[part] = reading.get(part, 0.0) - (time.perf_counter() - self._watched_until)
         return reading
 
+    def _count_from(self) -> Spent:
+        """What a warning leaves out. Only `instrument` knows what a script does between rounds."""
+        budget = self._job.budget
+        return Spent(self._recorded, budget.counts.copy(), budget.steps_until(self._first_step))
+
     def _start(self, session: tf.Session) -> None:
-        self._clock.watch(session)
         if self._infeed is not None:
             self._infeed.start(session)
         self._first_step = self._newest_step = self._step()
+        self._counted_from = self._count_from()
         self._job.budget.starts_at(self._first_step)
         self._is_due = False
         self._last: tuple[int, dict[str, float]] | None = None
@@ -98,7 +104,7 @@ class TimeBudgetHook(ReportingHook):
         rows = super().before_run(run_context)
         if self._evaluating:
             return rows
-        # Not as the step ends: its checkpoint and its hooks belong to its window too.
+        # The record waits until now, because a step's checkpoint and hooks belong to its window.
         if self._is_due:
             if self._infeed is not None:
                 self._infeed.settle()
@@ -143,8 +149,9 @@ class TimeBudgetHook(ReportingHook):
 
     def _warn_of_a_large_part(self) -> None:
         budget, now = self._job.budget, time.monotonic()
-        secs = budget.read()
-        parts = by_part(secs)
+        spent = Spent(budget.read(), budget.counts, budget.steps_until(self._newest_step))
+        spent = spent.plus(self._counted_from, times=-1)
+        parts = by_part(spent.secs)
         running = sum(parts.values()) - parts.pop(STARTUP)
         self._high_since = {
             part: self._high_since.get(part, now)
@@ -152,7 +159,6 @@ class TimeBudgetHook(ReportingHook):
             if part != COMPUTE and each > _A_THIRD * running
         }
         for part, since in self._high_since.items():
-            is_habit = part not in PAUSES or budget.counts[part] >= _FEWEST_PAUSES
-            if is_habit and now - since >= _STAYS_SECS:
-                spent = Spent(secs, budget.counts, budget.steps_until(self._newest_step))
+            recurs = part not in PAUSES or spent.counts.get(part, 0) >= _FEWEST_PAUSES
+            if recurs and now - since >= _STAYS_SECS:
                 self._job.once.warn(advice(part, spent), topic=f"time/{part}")

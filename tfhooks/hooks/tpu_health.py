@@ -10,10 +10,12 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfhooks.cloud_tpu import LOST_STATES, CloudTpu
+from tfhooks.compat.tpu import disable_preemption_poller
 from tfhooks.core.arguments import positive_number
 from tfhooks.core.log import logger
 from tfhooks.hooks.base import Hook
 from tfhooks.hooks.watchdog import EXIT_PREEMPTED, Response, Watchdog
+from tfhooks.job.events import Event
 
 
 class TpuHealthHook(Hook):
@@ -66,16 +68,17 @@ class TpuHealthHook(Hook):
 
     def begin(self) -> None:
         super().begin()
-        self._job.disable_preemption_poller()
+        disable_preemption_poller(self._job.hooks)
+        self._job.events.subscribe(Event.CLOSING, self._poll_after_an_error)
         self._lost = False
         self._watchdog = Watchdog("tpu-health", self._poll, self._every_n_secs)
-        self._job.during(self._watchdog)
+        self._job.events.during(self._watchdog)
 
     def end(self, session: tf.Session) -> None:
         self._watchdog.stopped.set()
         super().end(session)
 
-    def _finish(self) -> None:
+    def _poll_after_an_error(self) -> None:
         # A preemption may break the session, and so end the job with code 1, between two polls.
         if isinstance(sys.exc_info()[1], tf.errors.OpError) and not self._watchdog.stopped.is_set():
             self._poll()

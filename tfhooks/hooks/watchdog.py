@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from typing import Any, Callable
 
 from tfhooks.core.log import logger
-from tfhooks.writers.delivery import HUNG_AFTER_SECS, flush_all
+from tfhooks.job.shutdown import shut_down
+from tfhooks.writers.delivery import flush_all
 
 # Restart loops test these, so they never change. Python, shells and signals use neither.
 EXIT_STALLED = 90
@@ -28,8 +28,9 @@ class Response:
 
     def __call__(self, message: str, argument: object) -> None:
         if self._choice == "exit":
-            self._exit(message)
-            return
+            # The job may hang on the very pipe that the log goes to, so this is not waited for.
+            code = self._exit_code
+            shut_down(code, lambda: logger.error("%s\nExiting with code %d.", message, code))
         logger.warning("%s", message)
         flush_all()  # Whoever reads the message may well kill the job.
         if callable(self._choice):
@@ -38,22 +39,9 @@ class Response:
             except (Exception, SystemExit):
                 logger.exception("The %s function raised. The job goes on.", self._name)
 
-    def _exit(self, message: str) -> None:
-        def log_message() -> None:
-            logger.error("%s\nExiting with code %d.", message, self._exit_code)
-
-        # The job may hang on the very pipe that the log goes to, so nothing here waits for ever.
-        logging_thread = threading.Thread(target=log_message, daemon=True)
-        logging_thread.start()
-        try:
-            flush_all()
-            logging_thread.join(HUNG_AFTER_SECS)
-        finally:
-            os._exit(self._exit_code)  # sys.exit would end this thread only.
-
 
 class Watchdog:
-    """A context that calls `check` every so often, on a thread of its own. For `Job.during`."""
+    """A context that calls `check` every so often, on a thread of its own. For `Events.during`."""
 
     def __init__(self, name: str, check: Callable[[], None], every_n_secs: float) -> None:
         self._check, self._every_n_secs = check, every_n_secs

@@ -11,7 +11,8 @@ from tfhooks.compat.session import Tap
 from tfhooks.core.log import logger
 from tfhooks.files import Path, as_path, passes
 from tfhooks.hooks.base import Hook
-from tfhooks.hooks.clock import Clock
+from tfhooks.job.clock import Clock
+from tfhooks.job.events import Event
 from tfhooks.profiling.capture import (
     Capture,
     LocalCapture,
@@ -59,7 +60,8 @@ class XProfHook(Hook):
 
     def begin(self) -> None:
         super().begin()
-        self._clock = self._job.shared(Clock)
+        self._job.shared(Clock)
+        self._job.events.subscribe(Event.BEFORE_STEP, self._begin_run)
         self._run_args = tf.train.SessionRunArgs(Tap([], self._end_run))
         if self._job.rank.is_chief:
             passes(self._logdir)
@@ -75,8 +77,6 @@ class XProfHook(Hook):
             )
         self._profiler = StepProfiler(self._capture, self._steps, self._position())
         self._this_run = contextlib.ExitStack()
-        self._clock.watch(session)
-        self._clock.before.append(self._begin_run)
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
         if self._profiler is None or self._profiler.finished:

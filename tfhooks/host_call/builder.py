@@ -6,9 +6,9 @@ from typing import Any, Mapping
 
 import tensorflow.compat.v1 as tf
 
+from tfhooks.compat.calls import TRAIN
 from tfhooks.compat.estimator import is_tpu_estimator
 from tfhooks.compat.graphs import in_tpu_loop
-from tfhooks.compat.job import TRAIN, Job, current_job
 from tfhooks.core.arguments import one_of, whole_number
 from tfhooks.core.records import check_name
 from tfhooks.core.window import WINDOWS
@@ -23,6 +23,7 @@ from tfhooks.host_call.pictures import Histogram, Image, Picture
 from tfhooks.host_call.summaries import Summaries
 from tfhooks.host_call.tensors import as_real, as_scalar, read
 from tfhooks.host_call.transport import Transport
+from tfhooks.job.job import Job, current_job
 
 MAX_METRICS = 10_000
 NO_TRAIN_OP = (

@@ -8,7 +8,6 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.events import SummaryFile
-from tfhooks.compat.job import Job
 from tfhooks.compat.session import Tap
 from tfhooks.core.cluster import is_chief
 from tfhooks.core.records import NO_VALUES, Row
@@ -17,6 +16,7 @@ from tfhooks.host_call.merge import HostCall
 from tfhooks.host_call.packing import Layout, Packed
 from tfhooks.host_call.summaries import Summaries
 from tfhooks.host_call.transport import Transport
+from tfhooks.job.job import Job
 
 
 class FetchTransport(Transport):

@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tfhooks.compat.calls import TRAIN
 from tfhooks.compat.events import SummaryFile
-from tfhooks.compat.job import TRAIN, Job
 from tfhooks.compat.session import Tap
 from tfhooks.core.cluster import is_chief
 from tfhooks.core.log import logger
@@ -18,6 +18,7 @@ from tfhooks.host_call.merge import HostCall
 from tfhooks.host_call.packing import Layout, Packed
 from tfhooks.host_call.summaries import HostNumber, Summaries
 from tfhooks.host_call.transport import Transport
+from tfhooks.job.job import Job
 
 MAX_QUEUED_ROWS = 16_384
 MAX_QUEUED_BYTES = 64 * 1024 * 1024

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.job import Job
 from tfhooks.graph.places import place_of
 from tfhooks.graph.tensors import is_numbered, is_real, is_variable, named, near_matches
+from tfhooks.job.job import Job
 
 
 def as_real(name: str, value: Any) -> Any:

@@ -7,12 +7,12 @@ from typing import Any, Callable, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.job import Job
 from tfhooks.core.log import logger
 from tfhooks.core.records import Row
 from tfhooks.host_call.merge import HostCall
 from tfhooks.host_call.packing import Layout, Packed
 from tfhooks.host_call.summaries import Summaries
+from tfhooks.job.job import Job
 
 
 class Receiver(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.job import Job
 from tfhooks.graph.batch import find_batch_size
+from tfhooks.job.job import Job
 
 _TENSORS = (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)
 _UNKNOWN = -(2**40)  # A count that stays below 0 when the other replicas' are added to it.

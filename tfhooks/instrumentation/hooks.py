@@ -8,17 +8,20 @@ from typing import Collection, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.job import Job, current_job
 from tfhooks.core.budget import OTHER
 from tfhooks.core.records import Row, eval_name, scalars_in
+from tfhooks.core.verdict import Spent
 from tfhooks.hooks.progress_bar import ProgressBarHook
 from tfhooks.hooks.throughput import ThroughputHook
 from tfhooks.hooks.time_budget import TimeBudgetHook
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.instrumentation.batches import Batch
 from tfhooks.instrumentation.options import Options
-from tfhooks.instrumentation.record import RunRecord
-from tfhooks.writers.delivery import WriterGroup, silent
+from tfhooks.job.job import Job, current_job
+from tfhooks.job.run_file import RunFile
+from tfhooks.job.training import Training
+from tfhooks.writers.base import Writer, without_console
+from tfhooks.writers.delivery import WriterGroup
 
 _NEW_KEYS = ("tokens_per_sec", "wall_steps_per_sec", "round_eta_secs")
 
@@ -33,7 +36,6 @@ class CountingThroughputHook(ThroughputHook):
         metrics: HostCallBuilder | None,
         batch: Batch,
         options: Options,
-        record: RunRecord,
         taken: Collection[str] = (),
     ) -> None:
         super().__init__(
@@ -45,11 +47,11 @@ class CountingThroughputHook(ThroughputHook):
             writers=options.writers,
             **options.cadence,
         )
-        self._batch, self._options, self._record, self._taken = batch, options, record, taken
+        self._batch, self._options, self._taken = batch, options, taken
         self._counts_work = True
 
     def _start(self, session: tf.Session) -> None:
-        total = self._options.total_steps or self._job.total_steps
+        total, self._record = self._options.total_steps, self._job.training.run
         self._total_steps, self._may_be_a_round = total or self._job.last_step, total is None
         self._training = self._record.stopwatch
         super()._start(session)
@@ -73,24 +75,26 @@ class CountingThroughputHook(ThroughputHook):
         values = super()._take_rates(step)
         if self._may_be_a_round and "eta_secs" in values:
             eta = values.pop("eta_secs")
-            if step < (self._total_steps or 0):  # The script may well train on.
+            if step < (
+                self._total_steps or 0
+            ):  # At this call's last step, the script may train on.
                 values["round_eta_secs" if self._record.rounds > 1 else "eta_secs"] = eta
         return {n: v for n, v in values.items() if n not in _NEW_KEYS or n not in self._taken}
 
 
 class CountingProgressBarHook(ProgressBarHook):
-    """Where only the input knows the end, or the script trains in rounds, it just counts."""
+    """Shows no total if only the input knows the last step, or if the script trains in rounds."""
 
     _budget_name = "ProgressBarHook"
 
-    def __init__(self, metrics: HostCallBuilder, options: Options, record: RunRecord) -> None:
+    def __init__(self, metrics: HostCallBuilder, options: Options) -> None:
         super().__init__(1, metrics)
-        self._options, self._record = options, record
+        self._options = options
 
     def _start(self, session: tf.Session) -> None:
         job = self._job
-        last_step = job.last_step if self._record.rounds == 1 else None
-        self._total = self._options.total_steps or job.total_steps or last_step or 0
+        last_step = job.last_step if job.training.run.rounds == 1 else None
+        self._total = self._options.total_steps or last_step or 0
         super()._start(session)
 
 
@@ -99,22 +103,29 @@ class RunBudgetHook(TimeBudgetHook):
 
     _budget_name = "TimeBudgetHook"
 
-    def __init__(
-        self, metrics: HostCallBuilder | None, options: Options, record: RunRecord
-    ) -> None:
+    def __init__(self, metrics: HostCallBuilder | None, options: Options) -> None:
         super().__init__(
-            metrics=metrics, writers=[*silent(options.writers), record], **options.cadence
+            metrics=metrics, writers=without_console(options.writers), **options.cadence
         )
-        self._run = record
 
     def begin(self) -> None:
         job = current_job()
-        job.during(_written_afterwards(self._run, is_training=True))
+        job.events.during(_written_afterwards(job.training, is_training=True))
         super().begin()
         self._run.begin_round(job)
 
+    @property
+    def _run(self) -> RunFile:
+        return self._job.training.run
+
+    def _extra_writers(self) -> list[Writer]:
+        return [self._run]
+
     def _reading_before(self) -> dict[str, float]:
         return self._run.recorded
+
+    def _count_from(self) -> Spent:
+        return Spent({})
 
     def _start(self, session: tf.Session) -> None:
         super()._start(session)
@@ -133,36 +144,41 @@ class RunBudgetHook(TimeBudgetHook):
 class EvaluationRecordHook(tf.train.SessionRunHook):
     """Writes the scalars that `evaluate` returns. To fetch them again might repeat side effects."""
 
-    def __init__(self, options: Options, record: RunRecord) -> None:
-        self._writers, self._run = WriterGroup(options.writers), record
+    def __init__(self, options: Options) -> None:
+        self._given_writers = options.writers
 
     def begin(self) -> None:
         job = current_job()
-        self._writers.check()
-        self._writers.join_runs(job.model_dir)
+        if job.checkpoint is None:  # These weights are a new model's, before its first step.
+            job.training.start()
+        writers = job.training.writers_for(self._given_writers)
         if job.tpu and job.tpu.cores > 1:
             job.once.explain("On a TPU, the loss that evaluate() returns is core 0's alone.")
-        if not self._run.is_training:
-            job.during(_written_afterwards(self._run, is_training=False))
-        job.during(self._recording(job))
+        if not job.training.run.is_training:
+            job.events.during(_written_afterwards(job.training, is_training=False))
+        job.events.during(self._recording(job, writers))
 
     @contextlib.contextmanager
-    def _recording(self, job: Job) -> Iterator[None]:
+    def _recording(self, job: Job, writers: list[Writer]) -> Iterator[None]:
         yield
         results = job.final_results
         if results is not None:
+            step = int(results["global_step"])
             prefix = f"{job.evaluation_name}/" if job.evaluation_name else ""
             values = {eval_name(prefix + name): v for name, v in scalars_in(results).items()}
-            self._writers.open()
-            self._writers.send(int(results["global_step"]), values, time.time())
-            self._writers.close()
+            job.training.bring_in_step(writers)
+            job.training.reached(step)
+            group = WriterGroup(writers)
+            group.send(step, values, time.time())
+            group.close()
 
 
 @contextlib.contextmanager
-def _written_afterwards(record: RunRecord, *, is_training: bool) -> Iterator[None]:
-    record.is_training = is_training
+def _written_afterwards(training: Training, *, is_training: bool) -> Iterator[None]:
+    run = training.run
+    run.is_training = is_training
     yield
-    record.is_training = False
-    record.budget.set_default(OTHER)
-    record.take_reading()
-    record.flush()
+    training.budget.set_default(OTHER)
+    run.take_reading()
+    run.flush()
+    run.is_training = False

@@ -4,48 +4,48 @@ from __future__ import annotations
 
 import dataclasses
 import mmap
+import time
 from typing import Any, Mapping
 
+from tfhooks.compat.calls import EVAL, TRAIN
 from tfhooks.core.arguments import positive_number, whole_number
-from tfhooks.core.budget import ANOTHER_JOB, TimeBudget
+from tfhooks.core.budget import ANOTHER_JOB, EVALUATION, STARTUP
 from tfhooks.core.cadence import Cadence
 from tfhooks.core.hardware import peak_flops_of
-from tfhooks.core.log import Once
 from tfhooks.core.records import check_name
-from tfhooks.instrumentation.record import RunRecord
-from tfhooks.writers.delivery import Writer, distinct
+from tfhooks.job.training import Training, all_trainings
+from tfhooks.writers.base import Writer, distinct
 
 
-class History(Once):
-    """What lasts from one call of `train` to the next."""
+class Process:
+    """What the models that one instrumented `model_fn` or one script trains have in common."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.records: dict[str | None, RunRecord] = {}
-        # The first job's start-up counts from now, since its `input_fn` runs before its `model_fn`.
-        self._first_budget: TimeBudget | None = TimeBudget()
+        self._began_at: float | None = time.perf_counter()
         self._has_trained = mmap.mmap(-1, 1)  # Shared with the processes that a script forks.
 
     @property
     def has_trained(self) -> bool:
         return bool(self._has_trained[0])
 
-    def record_of(self, model_dir: str | None) -> RunRecord:
-        if model_dir not in self.records:
-            budget, self._first_budget = self._first_budget or TimeBudget(), None
-            self.records[model_dir] = RunRecord(model_dir, budget)
-        return self.records[model_dir]
-
-    def note_model_fn(self, model_dir: str | None, mode: str) -> None:
-        """A script with several Estimators spends its time on one after another."""
-        current = self.record_of(model_dir)
-        for record in self.records.values():
-            if record is not current and not record.is_training:
-                record.budget.set_default(ANOTHER_JOB)
-        current.note_model_fn(mode)
-
     def note_training(self) -> None:
         self._has_trained[0] = 1
+
+    def note_model_fn(self, current: Training, mode: str) -> None:
+        """A graph is being built, so the time from now on is this model's and no other's."""
+        budget, part = current.budget, STARTUP if mode == TRAIN else EVALUATION
+        for other in all_trainings():
+            if other is not current and not other.run.is_training:
+                other.budget.set_default(ANOTHER_JOB)
+        if self._began_at is not None and not current.run.rounds:
+            # The first model's start-up includes all that the script has done so far.
+            budget.clear()
+            budget.add(time.perf_counter() - self._began_at, STARTUP)
+        self._began_at = None
+        # An evaluation in the middle of a training session is timed by that session's events.
+        if not current.run.is_training and budget.part != part:
+            budget.set_default(part)
+            budget.counts[EVALUATION] += mode == EVAL
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Options:
     steps_per_epoch: float | None = None
     total_steps: int | None = None
     save_on_sigterm: bool = False
-    history: History = dataclasses.field(default_factory=History)
+    process: Process = dataclasses.field(default_factory=Process)
 
     def __post_init__(self) -> None:
         Cadence(**self.cadence)
@@ -92,7 +92,7 @@ class Options:
 
     def around(self, inner: Options) -> Options:
         """For a `model_fn` that is instrumented twice: all that either asks for, once."""
-        merged = {"writers", "scalars", "history", *self.cadence}
+        merged = {"writers", "scalars", "process", *self.cadence}
         others = [field.name for field in dataclasses.fields(self) if field.name not in merged]
         has_cadence = self.every_n_steps or self.every_n_secs
         return dataclasses.replace(

@@ -1,15 +1,13 @@
-"""From a spec to one that reports."""
+"""Adds to a `model_fn`'s spec the hooks and the host_call that report on it."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
 from typing import Any, Callable, Mapping, NamedTuple, TypeVar
 
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.estimator import is_tpu_spec, loss_reduction
-from tfhooks.compat.job import Job
 from tfhooks.core.log import stderr_is_a_terminal
 from tfhooks.files import RECORDS_FILE
 from tfhooks.graph.gradients import Updates
@@ -17,7 +15,7 @@ from tfhooks.graph.tensors import is_scalar
 from tfhooks.hooks.logging import LoggingHook
 from tfhooks.hooks.nan_guard import NanGuardHook
 from tfhooks.hooks.progress_bar import ProgressBarHook
-from tfhooks.hooks.signals import SaveOnSigterm
+from tfhooks.hooks.save_on_sigterm import SaveOnSigterm
 from tfhooks.host_call.builder import HostCallBuilder, add_count
 from tfhooks.host_call.merge import merge_host_calls, users_calls
 from tfhooks.instrumentation.batches import Batch, find_batch
@@ -30,7 +28,6 @@ from tfhooks.instrumentation.hooks import (
 )
 from tfhooks.instrumentation.optimizers import learning_rates
 from tfhooks.instrumentation.options import Options
-from tfhooks.instrumentation.record import RunRecord
 from tfhooks.instrumentation.stock_hooks import take_over_logging
 from tfhooks.instrumentation.summaries import take_over_summaries
 from tfhooks.instrumentation.takeover import Takeover
@@ -41,8 +38,9 @@ from tfhooks.instrumentation.values import (
     requested_scalar,
     token_counts,
 )
-from tfhooks.writers.delivery import distinct
-from tfhooks.writers.jsonl import JsonlWriter
+from tfhooks.job.job import Job
+from tfhooks.job.training import training_in
+from tfhooks.writers.base import distinct
 
 Found = TypeVar("Found")
 
@@ -57,59 +55,58 @@ class Call(NamedTuple):
 
 
 def for_evaluation(job: Job, call: Call, options: Options) -> Any:
-    options, record = _for_this_job(job, call, options)
-    hooks = (*call.spec.evaluation_hooks, EvaluationRecordHook(options, record))
+    options = _with_own_records(call, options)
+    hooks = (*call.spec.evaluation_hooks, EvaluationRecordHook(options))
     return call.spec._replace(evaluation_hooks=hooks)
 
 
 def for_training(job: Job, call: Call, options: Options) -> Any:
-    options, record = _for_this_job(job, call, options)
-    job.budget = record.budget
+    options = _with_own_records(call, options)
     scalars = {
-        name: _requested(options, requested_scalar, name, wanted, job)
+        name: _requested(job, options, requested_scalar, name, wanted, job)
         for name, wanted in options.scalars.items()
     }
-    tokens = options.tokens and _requested(options, token_counts, options.tokens, call.inputs)
-    options.history.note_training()
+    tokens = options.tokens and _requested(job, options, token_counts, options.tokens, call.inputs)
+    options.process.note_training()
     try:
         found = {name: value for name, value in scalars.items() if value is not None}
-        return _with_rows(Takeover(job, call.spec, options), call, record, found, tokens)
-    except Exception as error:  # A model_fn that works without tfhooks must work with it.
-        options.history.warn(
+        return _with_rows(Takeover(job, call.spec, options), call, found, tokens)
+    except Exception as error:  # A model_fn that works without tfhooks must also work with it.
+        job.once.warn(
             "Only the Estimator's own loss and the rate are reported, from each run of the "
             f"session. The rest failed with {type(error).__name__}: {error}"
         )
         hooks = [
             LoggingHook(writers=options.writers, **options.cadence),
-            CountingThroughputHook(None, Batch(job.global_batch), options, record),
-            RunBudgetHook(None, options, record),
+            CountingThroughputHook(None, Batch(job.global_batch), options),
+            RunBudgetHook(None, options),
             *[SaveOnSigterm()] * options.save_on_sigterm,
         ]
         return call.spec._replace(training_hooks=(*call.spec.training_hooks, *hooks))
 
 
-def _for_this_job(job: Job, call: Call, options: Options) -> tuple[Options, RunRecord]:
-    job.once, model_dir = options.history, call.config and call.config.model_dir
-    if model_dir:
-        writers = distinct([*options.writers, JsonlWriter(os.path.join(model_dir, RECORDS_FILE))])
-        options = dataclasses.replace(options, writers=writers)
-    return options, options.history.record_of(model_dir)
+def _with_own_records(call: Call, options: Options) -> Options:
+    """Adds the file in `model_dir` that `tfhooks report` reads."""
+    if call.config is None:
+        return options
+    records = training_in(call.config.model_dir).own_writer(RECORDS_FILE)
+    return dataclasses.replace(options, writers=distinct([*options.writers, records]))
 
 
-def _requested(options: Options, find: Callable[..., Found], *arguments: Any) -> Found | None:
+def _requested(
+    job: Job, options: Options, find: Callable[..., Found], *arguments: Any
+) -> Found | None:
     """A wrong name is an error before the first step, but must not end a job's second phase."""
     try:
         return find(*arguments)
     except RequestError as error:
-        if not options.history.has_trained:
+        if not options.process.has_trained:
             raise
-        options.history.warn(str(error))
+        job.once.warn(str(error))
         return None
 
 
-def _with_rows(
-    takeover: Takeover, call: Call, record: RunRecord, scalars: dict[str, Any], tokens: Any
-) -> Any:
+def _with_rows(takeover: Takeover, call: Call, scalars: dict[str, Any], tokens: Any) -> Any:
     job, spec, options = takeover.job, call.spec, takeover.options
     if takeover.on_tpu and job.tpu is None:
         raise NotImplementedError("On a TPU, only TPUEstimator has a host_call.")
@@ -139,14 +136,14 @@ def _with_rows(
     has_bar = any(isinstance(hook, ProgressBarHook) for hook in hooks)
     hooks += [
         LoggingHook(metrics, writers=options.writers, **options.cadence),
-        CountingThroughputHook(metrics, batch, options, record, set(takeover.reported)),
-        RunBudgetHook(metrics, options, record),
+        CountingThroughputHook(metrics, batch, options, set(takeover.reported)),
+        RunBudgetHook(metrics, options),
         *takeover.hooks,
     ]
     if options.nan_guard:
         hooks.append(NanGuardHook(metrics))
     if options.progress_bar and stderr_is_a_terminal() and not has_bar:
-        hooks.append(CountingProgressBarHook(metrics, options, record))
+        hooks.append(CountingProgressBarHook(metrics, options))
     if options.save_on_sigterm:
         hooks.append(SaveOnSigterm())
 

@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import is_in_reach, is_outermost
-from tfhooks.compat.session import LoggingSettings, logging_only, logging_settings
+from tfhooks.compat.hooks import LoggingSettings, logging_only, logging_settings
 from tfhooks.graph.tensors import is_scalar, is_variable, named, near_matches, plain_name
 from tfhooks.host_call.tensors import say_where_from
 from tfhooks.instrumentation.takeover import Takeover
-from tfhooks.writers.delivery import Writer, silent
+from tfhooks.writers.base import WriterFunction, as_writer, without_console
 
 _NEVER = 2**62
 
@@ -69,14 +69,17 @@ def _report(settings: LoggingSettings, taken: dict[Any, Any], takeover: Takeover
     }
     writers = takeover.options.writers
     if formats:
-        writers = [*silent(writers), _formatting(settings.formatter, taken, names)]
+        writers = [
+            *without_console(writers),
+            as_writer(_formatting(settings.formatter, taken, names)),
+        ]
     elif settings.formatter is not None:
         takeover.leave_out("The formatter of a LoggingTensorHook", "would miss some of its tensors")
     values = {name: taken[tag] for tag, name in names.items()}
     takeover.report(values, _cadence(settings), writers, at_end=settings.at_end)
 
 
-def _formatting(formatter: Any, tensors: dict[Any, Any], names: dict[Any, str]) -> Writer:
+def _formatting(formatter: Any, tensors: dict[Any, Any], names: dict[Any, str]) -> WriterFunction:
     """A writer that hands a formatter what a session would have, and logs its line."""
     kinds = {tag: (t.shape.as_list(), t.dtype.as_numpy_dtype) for tag, t in tensors.items()}
 

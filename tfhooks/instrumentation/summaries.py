@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import is_in_reach, is_outermost
-from tfhooks.compat.session import saved_summaries
+from tfhooks.compat.hooks import saved_summaries
 from tfhooks.files import OUR_FOLDER, is_local
 from tfhooks.graph.tensors import is_scalar, plain_name
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.instrumentation.takeover import Takeover
-from tfhooks.writers.delivery import distinct, silent
+from tfhooks.writers.base import distinct, without_console
 from tfhooks.writers.tensorboard import TensorBoardWriter
 
 # This folder is in model_dir. Each source has its own, since TensorBoard follows only one event
@@ -58,7 +58,7 @@ def _report(summaries: list[tf.Tensor], model_dir: str, steps: int, takeover: Ta
         else:
             scalars[takeover.claim(tag, value, "summaries")] = value
 
-    writers, cadence = silent(takeover.options.writers), {"every_n_steps": steps}
+    writers, cadence = without_console(takeover.options.writers), {"every_n_steps": steps}
     events = TensorBoardWriter(os.path.join(model_dir, OUR_FOLDER))
     if takeover.on_tpu and len(distinct([*writers, events])) > len(writers):
         writers.append(events)

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import in_tpu_loop, is_in_reach
-from tfhooks.compat.job import Job
 from tfhooks.compat.session import Tap
 from tfhooks.core.records import check_name
 from tfhooks.graph.ancestors import needed_by, source_of
@@ -22,7 +21,8 @@ from tfhooks.hooks.reporting import ReportingHook
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.host_call.merge import HostCall
 from tfhooks.instrumentation.options import Options
-from tfhooks.writers.delivery import Writer, Writers
+from tfhooks.job.job import Job
+from tfhooks.writers.base import Writer, Writers
 
 _NEEDS_A_HOST = re.compile(r"(Eager)?PyFunc.*|Print.*|AsString|String.*|HistogramFixedWidth")
 _INPUT_OR_OUTPUT = re.compile(
@@ -109,7 +109,7 @@ class Takeover:
         return self.obstacle(value) is not None or _is_costly(needed_by([value], self.step_ops))
 
     def leave_out(self, what: str, why: str) -> None:
-        self.options.history.warn(f"{what} {why}, so it is left out on a TPU.")
+        self.job.once.warn(f"{what} {why}, so it is left out on a TPU.")
 
 
 class Sampler(ReportingHook):

@@ -13,13 +13,13 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.events import scalars_written_by
 from tfhooks.compat.graphs import is_in_reach
-from tfhooks.compat.job import Job
 from tfhooks.graph.ancestors import handle_of, source_of
 from tfhooks.graph.gradients import is_gradient
 from tfhooks.graph.places import Place, is_from_keras, place_of
 from tfhooks.graph.tensors import is_scalar, is_variable, named, near_matches
 from tfhooks.host_call.tensors import say_where_from
 from tfhooks.instrumentation.takeover import Takeover
+from tfhooks.job.job import Job
 
 _LINE = re.compile(r"(.+\.py):(\d+)")
 _NEAREST_LINES = 5

@@ -6,13 +6,16 @@ import functools
 import threading
 from typing import Any, Mapping, Sequence
 
+from tfhooks.compat.calls import EVAL, TRAIN
 from tfhooks.compat.estimator import ModelFn, argument_names, is_training_spec, with_arguments_of
-from tfhooks.compat.job import EVAL, TRAIN, current_job
 from tfhooks.graph.gradients import Updates
 from tfhooks.instrumentation.options import Options
 from tfhooks.instrumentation.report import Call, for_evaluation, for_training
 from tfhooks.instrumentation.values import by_name
-from tfhooks.writers.delivery import Writers, as_writers
+from tfhooks.job.job import current_job
+from tfhooks.job.training import training_in
+from tfhooks.writers.base import Writers
+from tfhooks.writers.delivery import as_writers
 
 # While a wrapper calls its model_fn, `.options` collects those of the wrappers further in.
 _inner = threading.local()
@@ -98,7 +101,7 @@ def wrap(
             return model_fn(*args, **kwargs)
         mode, config = given.get("mode"), given.get("config")
         if config is not None and mode in (TRAIN, EVAL):
-            options.history.note_model_fn(config.model_dir, mode)
+            options.process.note_model_fn(training_in(config.model_dir), mode)
         # Before the call, since a model_fn may take them out of their dict.
         inputs, updates = by_name(given.get("features"), given.get("labels")), Updates()
         _inner.options = []
@@ -109,13 +112,11 @@ def wrap(
             merged = functools.reduce(Options.around, vars(_inner).pop("options"), options)
         if is_training_spec(spec):
             spec = spec._replace(training_hooks=(*stock_hooks, *spec.training_hooks))
-            return for_training(
-                current_job(estimator, TRAIN), Call(spec, inputs, config, updates), merged
-            )
+            call = Call(spec, inputs, config, updates)
+            return for_training(current_job(estimator, TRAIN), call, merged)
         if config is not None and mode == EVAL and hasattr(spec, "evaluation_hooks"):
-            return for_evaluation(
-                current_job(estimator, EVAL), Call(spec, inputs, config, updates), merged
-            )
+            call = Call(spec, inputs, config, updates)
+            return for_evaluation(current_job(estimator, EVAL), call, merged)
         return spec
 
     return with_arguments_of(model_fn, instrumented, *_EXTRA)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from typing import Any, Iterable, Mapping
@@ -11,7 +10,16 @@ import numpy as np
 
 from tfhooks.core.budget import HOOKS, PARTS
 from tfhooks.core.verdict import Spent, bottleneck, verdict
-from tfhooks.files import OUR_FOLDER, RECORDS_FILE, as_path, exists, is_count, is_folder, load_json
+from tfhooks.files import (
+    OUR_FOLDER,
+    RECORDS_FILE,
+    as_path,
+    exists,
+    is_count,
+    is_finite,
+    is_folder,
+    load_json,
+)
 from tfhooks.writers.reading import read_records
 from tfhooks.writers.text import number_or_name
 
@@ -28,29 +36,21 @@ _LOWER_IS_BETTER = re.compile(r"(?i)loss|error|perplexity")
 _HIGHER_IS_BETTER = re.compile(r"(?i)acc|precision|recall|f1|auc|bleu|corr|per_sec|mfu")
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
 def _dict_of(is_valid: Any) -> Any:
     return lambda value: isinstance(value, dict) and all(map(is_valid, value.values()))
 
 
-_FIELDS = {
+RUN_FIELDS = {
     "command": lambda value: isinstance(value, list) and all(isinstance(v, str) for v in value),
     "params": _dict_of(lambda value: True),
     "where": _dict_of(lambda value: True),
     "steps": is_count,
-    "time": lambda value: _dict_of(_is_number)(value) and set(value) <= set(PARTS),
-    "hooks": _dict_of(_is_number),
+    "time": lambda value: _dict_of(is_finite)(value) and set(value) <= set(PARTS),
+    "hooks": _dict_of(is_finite),
     "counts": _dict_of(is_count),
-    "flops_per_step": lambda value: value is None or _is_number(value),
-    "layers": _dict_of(lambda v: _dict_of(_is_number)(v) and {"parameters", "flops"} <= set(v)),
+    "flops_per_step": lambda value: value is None or is_finite(value),
+    "layers": _dict_of(lambda v: _dict_of(is_finite)(v) and {"parameters", "flops"} <= set(v)),
 }
-
-
-def load_run_file(model_dir: str) -> dict[str, Any] | None:
-    return load_json(os.path.join(model_dir, RUN_FILE), _FIELDS)
 
 
 def without_secrets(arguments: Iterable[str]) -> list[str]:
@@ -100,7 +100,7 @@ class Run:
 
     def __init__(self, path: str) -> None:
         self.name, path = path, as_path("RUN", path)
-        info = load_run_file(path) if is_folder(path) else None
+        info = load_json(os.path.join(path, RUN_FILE), RUN_FIELDS) if is_folder(path) else None
         if is_folder(path) and info is None:
             raise FileNotFoundError(
                 f'There is no "{os.path.join(path, RUN_FILE)}". Give the model_dir of a job under '
@@ -119,7 +119,7 @@ class Run:
                 steps.append(step)
                 numbers.append(value)
         timed = {p: sum(self.series[f"time/{p}"][1]) for p in PARTS if f"time/{p}" in self.series}
-        nothing: dict[str, Any] = {name: {} for name in _FIELDS}
+        nothing: dict[str, Any] = {name: {} for name in RUN_FIELDS}
         nothing.update(command=[], steps=0, time=timed, flops_per_step=None)
         self.info = info or nothing
         self.spent = spent_in(self.info)
@@ -179,6 +179,6 @@ class Run:
             return number_or_name(value) if isinstance(value, float) else value
 
         values = {n: {k: strict(v) for k, v in each.items()} for n, each in self.values().items()}
-        fields = {name: self.info[name] for name in _FIELDS}
+        fields = {name: self.info[name] for name in RUN_FIELDS}
         summary = {"bottleneck": bottleneck(self.spent.secs), "verdict": verdict(self.spent)}
         return {"run": self.name, "step": self.step, **fields, **summary, "values": values}

@@ -15,7 +15,7 @@ from typing import Any, Callable, ContextManager, Generic, Iterator, NoReturn, T
 
 from tfhooks.check.findings import Call
 from tfhooks.compat.estimator import DEFAULT_CORES, model_dir_moved, uses_tpu
-from tfhooks.compat.job import EVAL, PREDICT, TRAIN, running_eval_spec
+from tfhooks.compat.calls import EVAL, PREDICT, TRAIN, running_eval_spec
 from tfhooks.compat.simulation import usual_tpu
 from tfhooks.core.patching import patched
 from tfhooks.graph.places import place_in

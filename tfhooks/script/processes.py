@@ -40,6 +40,9 @@ class WatchedProcess:
         except Exception:
             self._end("raised an error", has_succeeded=False)
             raise
+        except BaseException:
+            self._end(None, has_succeeded=False)
+            raise
         self._end("ended", has_succeeded=True)
 
     def conclude(self) -> None:
@@ -58,7 +61,7 @@ class WatchedProcess:
         self._watcher = Watcher(self._arguments)
         self._stack.enter_context(self._watcher.watching())
 
-    def _end(self, how: str, *, has_succeeded: bool) -> None:
+    def _end(self, how: str | None, *, has_succeeded: bool) -> None:
         if self._watcher:
             self._watcher.script_has(how)
         self._has_succeeded = has_succeeded

@@ -15,26 +15,28 @@ import tensorflow.compat.v1 as tf
 from tfhooks.checkpoints import checkpoint_step, skip_damaged_checkpoints
 from tfhooks.compat.estimator import model_fn_wrapped, uses_tpu
 from tfhooks.core.cluster import is_one_of_several
-from tfhooks.core.log import logger
+from tfhooks.core.log import Once, logger
 from tfhooks.core.records import EVAL_PREFIX
 from tfhooks.core.verdict import verdict
 from tfhooks.files import OUR_FOLDER, require_writable
-from tfhooks.hooks.signals import records_written_on_sigterm
 from tfhooks.hooks.stall import StallHook
 from tfhooks.hooks.timeline import TimelineHook
 from tfhooks.hooks.xprof import XProfHook
-from tfhooks.instrumentation.options import Options
+from tfhooks.instrumentation.options import Options, Process
 from tfhooks.instrumentation.values import RequestError
 from tfhooks.instrumentation.wrapper import wrap
+from tfhooks.job.job import current_job
+from tfhooks.job.signals import records_written_on_sigterm
+from tfhooks.job.training import all_trainings, forget_trainings
 from tfhooks.profiling.remote import parse_addresses
+from tfhooks.script.control import Control
 from tfhooks.script.errors import CommandError, refusing
 from tfhooks.script.interceptor import Call, intercepting
 from tfhooks.script.tpu import simulated_tpu
 from tfhooks.stopping.patience import Goal
-from tfhooks.stopping.script import MetricError, ScriptControl
+from tfhooks.writers.base import Writer, as_writer
 from tfhooks.writers.console import ConsoleWriter
 from tfhooks.writers.csv import CsvWriter
-from tfhooks.writers.delivery import Writer
 from tfhooks.writers.jsonl import JsonlWriter
 from tfhooks.writers.tensorboard import TensorBoardWriter
 from tfhooks.writers.trackers import MlflowWriter, WandbWriter
@@ -60,13 +62,8 @@ class Watcher:
             self._files += [kind() for name, kind in _TRACKERS.items() if getattr(arguments, name)]
         self._users_hooks: list[tf.train.SessionRunHook] | None = None
         self._tracing = _Tracing(arguments)
-        self._rounds = _Rounds()
-        self.start_afresh()
-
-    def start_afresh(self) -> None:
-        """Forgets what has been trained so far. A forked child reports only its own trainings."""
-        arguments = self._arguments
-        self._rounds.control = _control(arguments)
+        self._control = _control(arguments)
+        self._once = Once()
         self._options = Options(
             [ConsoleWriter()],
             every_n_steps=arguments.every,
@@ -85,38 +82,46 @@ class Watcher:
 
     @property
     def has_trained(self) -> bool:
-        return self._options.history.has_trained
+        return self._options.process.has_trained
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         arguments, tensorflow_log = self._arguments, logging.getLogger("tensorflow")
-        rounds = [self._rounds] if arguments.best or arguments.eval_every else []
+        control = [self._control] if arguments.best or arguments.eval_every else []
         with contextlib.ExitStack() as stack:
             if arguments.simulate_tpu:
                 stack.enter_context(simulated_tpu(arguments.simulate_tpu, arguments.simulate_hosts))
-            stack.enter_context(intercepting(_SoundCheckpoints(), *rounds, self))
+            forget_trainings()  # A process that has run another script must not report that one's.
+            stack.enter_context(intercepting(_SoundCheckpoints(), *control, self))
             tensorflow_log.addFilter(_is_not_a_stock_line)
             stack.callback(tensorflow_log.removeFilter, _is_not_a_stock_line)
             yield
 
-    def script_has(self, how: str) -> None:
-        """Called after the script's last line, before its threads and exit handlers have ended."""
-        self._rounds.control.finish_training(how)
+    def start_afresh(self) -> None:
+        """Forgets what has been trained so far. A forked child reports only its own trainings."""
+        forget_trainings()
+        self._control.start_afresh()
+        self._options = dataclasses.replace(self._options, process=Process())
+
+    def script_has(self, how: str | None) -> None:
+        """Called after the script's last line, or with None if it was interrupted."""
+        self._control.finish_training(how) if how else self._control.abort_training()
 
     def conclude(self) -> None:
-        summary = self._rounds.control.summary()
-        records = [record for record in self._options.history.records.values() if record.rounds]
-        for record in records:
-            record.take_reading()
-            record.flush()
-            summary += [f"{record.model_dir}:"] * (len(records) > 1) + verdict(record.spent)
+        summary = self._control.summary()
+        trainings = [training for training in all_trainings() if training.run.rounds]
+        for training in trainings:
+            training.run.take_reading()
+            training.run.flush()
+            summary += [f"{training.model_dir}:"] * (len(trainings) > 1)
+            summary += verdict(training.run.spent)
         for line in summary:
             logger.info("%s", line)
 
     def train(self, call: Call) -> Any:
         estimator, given = call.estimator, call.arguments
         if self._arguments.simulate_tpu and not uses_tpu(estimator):
-            self._options.history.warn(
+            self._once.warn(
                 "--simulate-tpu has no effect: the script does not train a TPUEstimator with "
                 "use_tpu=True. Give it its own flag for that, such as --use_tpu."
             )
@@ -125,9 +130,8 @@ class Watcher:
         hooks = [hook for hook in hooks if hook not in stock]
         hooks += self._guards()
         hooks += self._tracing.hooks(estimator, given["steps"], given["max_steps"])
-        instrumented = self._instrumented(estimator, stock)
-        with records_written_on_sigterm(), instrumented, refusing(RequestError):
-            return call.proceed(hooks=hooks)
+        with self._instrumented(estimator, stock), refusing(RequestError):
+            return call.proceed(hooks=[_RecordsOnSigterm(), *hooks])
 
     def evaluate(self, call: Call) -> Any:
         self._make_plugins()
@@ -137,7 +141,7 @@ class Watcher:
     def _make_plugins(self) -> list[tf.train.SessionRunHook]:
         """Makes the user's own writers and hooks the first time, and returns the hooks."""
         if self._users_hooks is None:
-            self._files += [plugin.make() for plugin in self._arguments.writer]
+            self._files += [as_writer(plugin.make()) for plugin in self._arguments.writer]
             self._users_hooks = [plugin.make() for plugin in self._arguments.hook]
         return self._users_hooks
 
@@ -156,6 +160,11 @@ class Watcher:
         return [StallHook(timeout, on_stall=on_stall or "log")] if timeout else []
 
 
+class _RecordsOnSigterm(tf.train.SessionRunHook):
+    def begin(self) -> None:
+        current_job().events.during(records_written_on_sigterm())
+
+
 class _SoundCheckpoints:
     """Has the first `train` in a folder resume from a checkpoint that is not damaged."""
 
@@ -171,26 +180,7 @@ class _SoundCheckpoints:
         return call.proceed()
 
 
-class _Rounds:
-    """Hands calls to a `ScriptControl`."""
-
-    control: ScriptControl
-
-    def train(self, call: Call) -> Any:
-        return self._hand_over(call, self.control.train)
-
-    def evaluate(self, call: Call) -> Any:
-        return self._hand_over(call, self.control.evaluate)
-
-    def _hand_over(self, call: Call, method: Any) -> Any:
-        def real(*values: Any) -> Any:
-            return call.proceed(**dict(zip(call.arguments, values)))
-
-        with refusing(MetricError):
-            return method(real, call.estimator, **call.arguments)
-
-
-def _control(arguments: argparse.Namespace) -> ScriptControl:
+def _control(arguments: argparse.Namespace) -> Control:
     goal = None
     if arguments.best:
         metric, mode = arguments.best
@@ -200,7 +190,7 @@ def _control(arguments: argparse.Namespace) -> ScriptControl:
             "--patience and --eval-every need a job in one process. In a cluster, give "
             "tf.estimator.train_and_evaluate an EarlyStoppingHook."
         )
-    return ScriptControl(goal, arguments.patience, arguments.eval_every)
+    return Control(goal, arguments.patience, arguments.eval_every)
 
 
 def _file_writers(arguments: argparse.Namespace) -> list[Writer]:

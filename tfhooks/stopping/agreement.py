@@ -9,7 +9,7 @@ from typing import Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.job import workers_in_lockstep
+from tfhooks.compat.session import workers_in_lockstep
 from tfhooks.core.cadence import Cadence
 from tfhooks.core.cluster import is_chief
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 from typing import Any, Mapping, NamedTuple
@@ -13,17 +14,27 @@ from tfhooks.checkpoints import checkpoints_in, point_at
 from tfhooks.compat import enable_estimator
 from tfhooks.core.log import logger
 from tfhooks.core.records import scalars_in
-from tfhooks.files import DamagedFileError, copy_file, is_count
+from tfhooks.files import (
+    copy_file,
+    free_name,
+    is_count,
+    is_finite,
+    is_text,
+    load_own_json,
+    move,
+    names_in,
+    store_json,
+)
+from tfhooks.job.training import Training, training_in
 from tfhooks.stopping.evaluations import evaluated_steps
 from tfhooks.stopping.patience import Goal
-from tfhooks.stopping.state import is_finite, load, store
+from tfhooks.stopping.state import GOAL_FIELDS, require_goal, store, written_at
 
 _SUFFIX = r"\.(index|meta|data-\d+-of-(?P<shards>\d+))"
-_KEPT_FILE = re.compile(rf"(?P<checkpoint>model\.ckpt-\d+){_SUFFIX}")
 _FIELDS = {
     "step": is_count,
     "value": is_finite,
-    "checkpoint": lambda name: bool(_KEPT_FILE.fullmatch(f"{name}.index")),
+    "checkpoint": lambda name: bool(re.fullmatch(r"\w+\.ckpt-\d+", name)),
 }
 
 
@@ -36,50 +47,79 @@ class Best(NamedTuple):
 class BestFolder:
     """A folder whose manifest, `best.json`, always names a whole checkpoint."""
 
-    def __init__(self, folder: str, goal: Goal) -> None:
+    def __init__(self, folder: str, goal: Goal, training: Training) -> None:
         self._folder, self._goal = folder, goal
         self._manifest = os.path.join(folder, "best.json")
-        advice = f'Move "{folder}" away to look for a new best.'
-        try:
-            fields = load(self._manifest, goal, _FIELDS, if_foreign=advice)
-        except DamagedFileError as error:
-            raise ValueError(f"{error} {advice}") from None
-        self.best = None
-        if fields is not None:
+        self._unfinished = os.path.join(folder, ".changing.json")
+        self.best: Best | None = None
+        fields = load_own_json(self._manifest, {**GOAL_FIELDS, **_FIELDS})
+        # Such a best moves only once there is another, since a warm start may be reading it.
+        self._is_abandoned = fields is not None and training.resume.is_abandoned(
+            fields["step"], written_at(self._manifest)
+        )
+        if fields is not None and not self._is_abandoned:
+            require_goal(self._manifest, fields, goal, f'Move "{folder}" away to find a new best.')
             checkpoint = os.path.join(folder, fields["checkpoint"])
             self.best = Best(fields["step"], fields["value"], checkpoint)
-            self._tidy(fields["checkpoint"])
+            self._tidy()
 
     def offer(self, checkpoint: str, step: int, value: float) -> bool:
         """Keeps the checkpoint if it is the best so far, and returns whether it did."""
+        if self._is_abandoned:
+            aside = free_name(f"{self._folder}_earlier")
+            move(self._folder, aside)
+            logger.warning('The best checkpoint of an abandoned training is now in "%s".', aside)
+            self._is_abandoned = False
         best = self.best
         # Copying the best's step again would overwrite the files that the manifest names.
         if not self._goal.beats(value, best and best.value) or (best and best.step == step):
             return False
-        name = f"model.ckpt-{step}"
+        self._tidy()
+        # The folder may have a user's own checkpoints, or ours from before a damaged manifest.
+        names = itertools.chain(
+            [f"model.ckpt-{step}"], (f"best{n}.ckpt-{step}" for n in itertools.count(2))
+        )
+        name = next(each for each in names if not self._files_of(each))
         copy = os.path.join(self._folder, name)
-        tf.io.gfile.makedirs(self._folder)
+        store_json(
+            self._unfinished,
+            {"checkpoints": [name, *([os.path.basename(best.checkpoint)] if best else [])]},
+        )
         try:
             for suffix in _suffixes_of(checkpoint):
                 copy_file(checkpoint + suffix, copy + suffix)
+            store(self._manifest, self._goal, {"step": step, "value": value, "checkpoint": name})
+            self.best = Best(step, value, copy)
         except tf.errors.NotFoundError:
             logger.warning(
                 'The best checkpoint so far, "%s", was deleted before it could be copied. Raise '
                 "keep_checkpoint_max, or save checkpoints less often.",
                 checkpoint,
             )
-            return False
-        store(self._manifest, self._goal, {"step": step, "value": value, "checkpoint": name})
-        self.best = Best(step, value, copy)
-        self._tidy(name)
-        return True
+        self._tidy()
+        return self.best is not best
 
-    def _tidy(self, name: str) -> None:
-        """Points `tf.train.latest_checkpoint` at the best, then deletes old and half-made ones."""
-        point_at(self._folder, [name])
-        for match in map(_KEPT_FILE.fullmatch, tf.io.gfile.listdir(self._folder)):
-            if match and match["checkpoint"] != name:
-                tf.io.gfile.remove(os.path.join(self._folder, match[0]))
+    def _tidy(self) -> None:
+        """Ends a change of the best, also one that a kill cut short, by deleting the loser.
+
+        The change has noted the old and the new checkpoint, so no other file is ever deleted.
+        """
+        unfinished = load_own_json(
+            self._unfinished, {"checkpoints": lambda v: all(map(is_text, v))}
+        )
+        if unfinished is not None:
+            kept = self.best and os.path.basename(self.best.checkpoint)
+            if kept:
+                point_at(self._folder, [kept])
+            for name in set(unfinished["checkpoints"]) - {kept}:
+                for file in self._files_of(name):
+                    tf.io.gfile.remove(os.path.join(self._folder, file))
+            tf.io.gfile.remove(self._unfinished)
+
+    def _files_of(self, name: str) -> list[str]:
+        return [
+            file for file in names_in(self._folder) if re.fullmatch(re.escape(name) + _SUFFIX, file)
+        ]
 
 
 def _suffixes_of(checkpoint: str) -> list[str]:
@@ -120,7 +160,6 @@ class BestCheckpointExporter:
     ) -> None:
         self._goal = Goal(metric, mode, min_delta)
         self._name = name
-        self._folders: dict[str, BestFolder] = {}
         self._seen: dict[str, set[int]] = {}
 
     @property
@@ -137,9 +176,11 @@ class BestCheckpointExporter:
     ) -> str | None:
         """Returns the path of the copy, or None if this checkpoint is not the best."""
         value = numbers_in(eval_result, self._goal)[self._goal.metric]
-        if export_path not in self._folders:
-            self._folders[export_path] = BestFolder(export_path, self._goal)
-        folder, step = self._folders[export_path], int(eval_result["global_step"])
+        training = training_in(getattr(estimator, "model_dir", None))
+        folder, step = (
+            BestFolder(export_path, self._goal, training),
+            int(eval_result["global_step"]),
+        )
         self._name_unscored(estimator, step)
         kept = folder.offer(checkpoint_path, step, value)
         return folder.best.checkpoint if kept and folder.best else None

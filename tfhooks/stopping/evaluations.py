@@ -13,6 +13,7 @@ from tfhooks.compat.events import events_from
 from tfhooks.core.log import Once, logger
 from tfhooks.files import names_in
 from tfhooks.stopping.patience import Curve, Patience
+from tfhooks.stopping.state import IsAbandoned
 
 FIRST_SILENCE_SECS = 30 * 60.0
 _LAST_TAG_OF_AN_EVALUATION = "checkpoint_path"  # Estimator writes it after the metrics.
@@ -61,8 +62,8 @@ class EventFile:
 class Evaluations:
     """Shows `patience` the evaluations in `folder`, whether summaries of TensorFlow 1 or 2."""
 
-    def __init__(self, folder: str, patience: Patience) -> None:
-        self._folder, self._goal = folder, patience.goal
+    def __init__(self, folder: str, patience: Patience, is_abandoned: IsAbandoned) -> None:
+        self._folder, self._goal, self._is_abandoned = folder, patience.goal, is_abandoned
         self._curve = Curve(patience)
         self._files: dict[str, EventFile] = {}
         self._last_steps: dict[str, int] = {}  # Of the metric, in each file.
@@ -105,7 +106,8 @@ class Evaluations:
         was_damaged = file.is_damaged
         try:
             for event in file.new_events():
-                value = self._value_in(event)
+                is_current = not self._is_abandoned(event.step, event.wall_time)
+                value = self._value_in(event) if is_current else None
                 if value is None:
                     continue
                 self._last_steps[name] = event.step

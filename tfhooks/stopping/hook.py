@@ -9,7 +9,8 @@ from typing import Any, Callable, Mapping
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.job import EVAL, Job, current_job
+from tfhooks.compat.calls import EVAL, running_eval_spec
+from tfhooks.compat.hooks import end_evaluator_when, export_finally
 from tfhooks.core.arguments import whole_number
 from tfhooks.core.cadence import Cadence
 from tfhooks.core.log import Once, logger
@@ -18,9 +19,10 @@ from tfhooks.core.window import Window
 from tfhooks.files import DamagedFileError, Path, as_path
 from tfhooks.hooks.rows import RowHook
 from tfhooks.host_call.builder import HostCallBuilder
+from tfhooks.job.job import Job, current_job, keep_track
 from tfhooks.stopping.agreement import agreement_for_graph
 from tfhooks.stopping.evaluations import Evaluations
-from tfhooks.stopping.patience import Goal, Patience
+from tfhooks.stopping.patience import Goal, Patience, Progress
 from tfhooks.stopping.state import StateFile
 
 
@@ -40,6 +42,8 @@ class EarlyStoppingHook(RowHook):
     stopped trains no further step. In a cluster, give the hook to every worker, and to the
     `EvalSpec` to end the evaluator too.
     """
+
+    _may_watch_both = True
 
     def __init__(
         self,
@@ -66,13 +70,13 @@ class EarlyStoppingHook(RowHook):
         self._topic = repr((metric, mode, patience, min_delta, min_steps, metrics is None))
         self._reads_rows = metrics is not None
         self._eval_dir = None if eval_dir is None else as_path("eval_dir", eval_dir)
-        self._state = None
-        if state_dir is not None:
-            self._state = StateFile(as_path("state_dir", state_dir), self._patience)
+        self._state_dir = None if state_dir is None else as_path("state_dir", state_dir)
+        self._state: StateFile | None = None
         self._cadence = Cadence(every_n_steps=every_n_steps, every_n_secs=every_n_secs)
         self._every_n_steps = every_n_steps
         self._evaluations: Evaluations | None = None
         self._graph: tf.Graph | None = None
+        self._life: object = None
         self._stopped = self._resumed_patience = False
         self._windows, self._once = 0, Once()
 
@@ -92,28 +96,27 @@ class EarlyStoppingHook(RowHook):
     def begin(self) -> None:
         job = current_job()
         if job.mode == EVAL:
-            job.end_evaluator_when(self._topic, lambda: self._evaluators_condition(job))
+            end_evaluator_when(self._topic, lambda: self._evaluators_condition(job))
             return
-        if self in job.evaluation_hooks:  # Unlike other hooks, this one belongs in both specs.
-            job.evaluation_hooks = [hook for hook in job.evaluation_hooks if hook is not self]
         super().begin()
+        job.shared(keep_track)
         self._agreement = agreement_for_graph(self._topic, self._every_n_steps)
         names = [metric.name for metric in self._transport.metrics]
         if self._reads_rows and self._patience.goal.metric not in names:
             raise self._patience.goal.not_among(names, "the hook's metrics")
-        if self._graph is None:  # This is its first training.
+        if self._life != job.training.resume.life:  # The hook is new, or the model or its past is.
+            self._life, self._patience.progress = job.training.resume.life, Progress()
             if not self._reads_rows and self._agreement.decides:
                 self._evaluations = self._open_evaluations(job)
-            if job.rank.source == "Horovod" and job.rank.size > 1:
-                logger.warning(
-                    "Under Horovod each rank's EarlyStoppingHook decides by itself, and the ranks "
-                    "that are left end with Horovod's error once one has stopped and exited."
-                )
-            if not job.rank.is_chief:
-                self._state = None
+            self._state = self._open_state(job) if job.rank.is_chief else None
             if self._state is not None:
                 self._state.claim()
                 self._resumed_patience = self._patience.progress.last_step is not None
+        if job.rank.source == "Horovod" and job.rank.size > 1:
+            job.once.warn(
+                "Under Horovod each rank's EarlyStoppingHook decides by itself, and the ranks "
+                "that are left end with Horovod's error once one has stopped and exited."
+            )
         # An evaluation in the middle of training calls this hook too, with a graph of its own.
         self._graph = tf.get_default_graph()
 
@@ -160,6 +163,10 @@ class EarlyStoppingHook(RowHook):
         if self._evaluations is not None and self._cadence.due(self._step(), time.monotonic()):
             self._poll()
         if self._agreement.stops(self._wants_to_stop()):
+            if self._step() >= (self._job.last_step or math.inf):
+                return  # Training has come to its end anyway.
+            if self._error is None and getattr(running_eval_spec(), "exporters", False):
+                export_finally(self._job.savers)
             self._announce("Stopping early")
             run_context.request_stop()
 
@@ -224,18 +231,24 @@ class EarlyStoppingHook(RowHook):
                 "EarlyStoppingHook has nothing to watch outside an Estimator. Give it eval_dir, "
                 "a folder of event files, or metrics."
             )
-        return Evaluations(folder, self._patience)
+        return Evaluations(folder, self._patience, job.training.resume.is_abandoned)
+
+    def _open_state(self, job: Job) -> StateFile | None:
+        if self._state_dir is None:
+            return None
+        return StateFile(self._state_dir, self._patience, job.training.resume.is_abandoned)
 
     def _evaluators_condition(self, job: Job) -> Callable[[], bool]:
         """An evaluator has no session with the chief, so it works the stop out from files."""
         evaluations = None if self._reads_rows else self._open_evaluations(job)
-        if evaluations is None and self._state is None:
+        state = self._open_state(job)
+        if evaluations is None and state is None:
             logger.warning("Without state_dir, the evaluator cannot learn that training stopped.")
 
         def has_stopped() -> bool:
-            if self._state is not None:
+            if state is not None:
                 with contextlib.suppress(DamagedFileError):  # The chief reports it.
-                    stored = self._state.read()
+                    stored = state.read()
                     if stored.misses >= self._patience.limit:
                         self._patience.progress = stored
             if evaluations is not None:

@@ -9,49 +9,40 @@ from typing import Any, Callable, Mapping
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.core.log import Once, logger
+from tfhooks.core.log import Once
 from tfhooks.files import (
     FLUSH_SECS,
-    DamagedFileError,
     is_count,
+    is_finite,
     is_local,
+    is_text,
     load_json,
+    load_own_json,
     passes,
     store_json,
 )
 from tfhooks.stopping.patience import Goal, Patience, Progress
+
+IsAbandoned = Callable[[int, float], bool]  # See `ResumeFile.is_abandoned`.
 
 
 def store(path: str, goal: Goal, fields: Mapping[str, Any]) -> None:
     store_json(path, {"metric": goal.metric, "mode": goal.mode, **fields})
 
 
-def load(
-    path: str, goal: Goal, checks: Mapping[str, Callable[[Any], bool]], *, if_foreign: str
-) -> dict[str, Any] | None:
-    """The fields that `checks` names, or None if there is no file.
-
-    `if_foreign` is the advice for a file about another goal.
-    """
-    content = load_json(path, {"metric": is_text, "mode": is_text, **checks})
-    if content is None:
-        return None
+def require_goal(path: str, content: Mapping[str, Any], goal: Goal, advice: str) -> None:
     if (content["metric"], content["mode"]) != (goal.metric, goal.mode):
         raise ValueError(
             f'"{path}" is about the {content["mode"]} of "{content["metric"]}", not the '
-            f'{goal.mode} of "{goal.metric}". {if_foreign}'
+            f'{goal.mode} of "{goal.metric}". {advice}'
         )
-    return {name: content[name] for name in checks}
 
 
-def is_finite(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < float("inf")
+def written_at(path: str) -> float:
+    return os.path.getmtime(path) if is_local(path) else tf.io.gfile.stat(path).mtime_nsec / 1e9
 
 
-def is_text(value: Any) -> bool:
-    return isinstance(value, str)
-
-
+GOAL_FIELDS = {"metric": is_text, "mode": is_text}
 _FIELDS = {
     "best_step": lambda step: step is None or is_count(step),
     "best_value": lambda value: value is None or is_finite(value),
@@ -63,31 +54,33 @@ _FIELDS = {
 class StateFile:
     """`early_stopping.json` in `folder`."""
 
-    def __init__(self, folder: str, patience: Patience) -> None:
+    def __init__(self, folder: str, patience: Patience, is_abandoned: IsAbandoned) -> None:
         self.path = os.path.join(folder, "early_stopping.json")
-        self._folder, self._patience = folder, patience
+        self._folder, self._patience, self._is_abandoned = folder, patience, is_abandoned
         self._saved: Progress | None = None
         self._tried_at = -math.inf
         self._min_interval_secs = 0.0 if is_local(folder) else FLUSH_SECS
         self._once = Once()
 
-    def read(self) -> Progress:
+    def read(self, load: Callable[..., Any] = load_json) -> Progress:
+        """What it holds, less all that a roll-back or a new model has abandoned."""
+        content = load(self.path, {**GOAL_FIELDS, **_FIELDS})
+        if content is None:
+            return Progress()
+        progress, at = Progress(**{name: content[name] for name in _FIELDS}), written_at(self.path)
+        if self._is_abandoned(progress.best_step or 0, at):
+            return Progress()
         advice = "Give each EarlyStoppingHook a state_dir of its own, or delete the file."
-        return Progress(**load(self.path, self._patience.goal, _FIELDS, if_foreign=advice) or {})
+        require_goal(self.path, content, self._patience.goal, advice)
+        if self._is_abandoned(progress.last_step or 0, at):
+            return progress._replace(last_step=progress.best_step, misses=0)
+        return progress
 
     def claim(self) -> None:
         """Restores the patience, and writes at once, so that a second hook finds the file taken."""
-        if not passes(self._folder):
-            return
-        try:
-            self._patience.progress = self.read()
-        except DamagedFileError as error:
-            aside = f"{self.path}.damaged"
-            tf.io.gfile.rename(self.path, aside, overwrite=True)
-            logger.warning(
-                '%s It is now "%s", and early stopping goes on without it.', error, aside
-            )
-        self.save(urgent=True)
+        if passes(self._folder):
+            self._patience.progress = self.read(load_own_json)
+            self.save(urgent=True)
 
     def save(self, *, urgent: bool = False) -> None:
         """Writes what has changed. Unless it is urgent, an object store gets time in between."""

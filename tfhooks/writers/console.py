@@ -9,9 +9,10 @@ from typing import Mapping
 from tqdm import tqdm
 
 from tfhooks.core.log import logger, wait_for_stderr
+from tfhooks.writers.base import Writer
 
 
-class ConsoleWriter:
+class ConsoleWriter(Writer):
     """Logs one line a record on the `tfhooks` logger. It shows with no logging set-up.
 
     ```
@@ -19,13 +20,12 @@ class ConsoleWriter:
     ```
     """
 
+    is_console = True
+
     def __call__(self, step: int, values: Mapping[str, float]) -> None:
         wait_for_stderr(math.inf)  # Later records wait in this writer's queue.
         with tqdm.external_write_mode(file=sys.stderr):  # Above a progress bar, not through it.
             logger.info("%s", " | ".join([f"step {step}", *describe(values)]))
-
-    def __repr__(self) -> str:
-        return "ConsoleWriter()"
 
 
 def describe(values: Mapping[str, float]) -> list[str]:

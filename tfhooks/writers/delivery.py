@@ -8,46 +8,27 @@ import os
 import threading
 import time
 import weakref
-from typing import Any, Callable, Iterable, Mapping, Union
+from typing import Any, Callable, Iterable, Mapping
 
 from tfhooks.core.log import logger
-from tfhooks.core.records import Values
 from tfhooks.files import FLUSH_SECS
+from tfhooks.writers.base import Timed, Writer, Writers, as_writer, distinct
 from tfhooks.writers.console import ConsoleWriter
-from tfhooks.writers.file import FileWriter, Timed, bulk_write_of, check_writer
-from tfhooks.writers.trackers import Tracker, join_run
-
-Writer = Callable[[int, Values], Any]
-Writers = Union[Writer, Iterable[Writer], None]
 
 MAX_WAITING_RECORDS = 10_000
 HUNG_AFTER_SECS = 10.0
 LONGEST_WAIT_SECS = 60.0
 _BATCH_SECS = 0.1  # Waking a thread for each record would cost more than writing the record.
-_BULK_RECORDS = 256
 
 _CONSOLE = ConsoleWriter()
 
 
 class WriterGroup:
-    """A hook's writers. Records go in between `open` and `close`, and never block or raise."""
+    """A hook's writers in one session. Until `close`, `send` neither blocks nor raises."""
 
-    def __init__(self, writers: Writers) -> None:
-        self.writers = as_writers(writers)
+    def __init__(self, writers: Iterable[Writer]) -> None:
         self.last_step = 0
-        self._threads: list[_WriterThread] = []
-
-    def check(self) -> None:
-        """Raises now if a file could not be written later."""
-        for writer in self.writers:
-            check_writer(writer)
-
-    def join_runs(self, model_dir: str | None) -> None:
-        for writer in self.writers:
-            join_run(writer, model_dir)
-
-    def open(self, *extra_writers: Writer) -> None:
-        self._threads = [_thread_for(writer) for writer in [*self.writers, *extra_writers]]
+        self._threads = [_thread_for(writer) for writer in writers]
         for thread in self._threads:
             thread.add_sender(self)
 
@@ -82,13 +63,7 @@ def as_writers(writers: Writers) -> list[Writer]:
         return [_CONSOLE]
     single = callable(writers) or isinstance(writers, str) or not isinstance(writers, Iterable)
     listed: list[Any] = [writers] if single else list(writers)  # type: ignore[arg-type]
-    for writer in listed:
-        if not callable(writer) or isinstance(writer, type):
-            raise TypeError(
-                f"{writer!r} is not a writer. Give objects such as tfhooks.JsonlWriter(path), or "
-                "functions of (step, values)."
-            )
-    return list({id(writer): writer for writer in listed}.values())
+    return distinct(map(as_writer, listed))
 
 
 def flush_all(timeout_secs: float = HUNG_AFTER_SECS) -> None:
@@ -113,8 +88,8 @@ class _WriterThread:
 
     def __init__(self, writer: Writer) -> None:
         self.senders: weakref.WeakSet[WriterGroup] = weakref.WeakSet()
-        self.overdue: _FlushRequest | None = None  # The last closing, if it is still not done.
-        self._writer, self._bulk_write = writer, bulk_write_of(writer)
+        self.overdue: _FlushRequest | None = None  # The last request to close.
+        self._writer = writer
         self._waiting: collections.deque[Any] = collections.deque()
         self._wake = threading.Event()
         self._lock = threading.Lock()
@@ -161,14 +136,14 @@ class _WriterThread:
         if not request.done.is_set():
             waiting = sum(not isinstance(item, _FlushRequest) for item in self._waiting.copy())
             logger.warning(
-                "%s hangs or is too slow. The job goes on without it and its %d waiting records.",
-                self._name(),
-                waiting,
+                "The writer %r hangs or is too slow. The job goes on without it and its %d waiting "
+                "records.",
+                *(self._writer, waiting),
             )
         elif thread is not None:
             thread.join(0 if self.senders else HUNG_AFTER_SECS)
         if self._lost:
-            logger.warning("%s lost %d records.", self._name(), self._lost)
+            logger.warning("The writer %r lost %d records.", self._writer, self._lost)
         self._lost, self._warned = 0, False
 
     def _queue(self, item: object) -> None:
@@ -197,15 +172,10 @@ class _WriterThread:
 
     def _write_some(self) -> None:
         waiting = self._waiting
-        records = [waiting.popleft()]
-        if self._bulk_write is None:
-            step, values, at = records[0]
-            written = self._call(self._writer, step, Values(values, at))
-        else:
-            while waiting and len(records) < _BULK_RECORDS and isinstance(waiting[0], tuple):
-                records.append(waiting.popleft())
-            written = self._call(self._bulk_write, records)
-        if written:
+        records, most = [waiting.popleft()], self._writer.most_records_at_once
+        while waiting and len(records) < most and isinstance(waiting[0], tuple):
+            records.append(waiting.popleft())
+        if self._call(self._writer.write_all, records):
             self._unflushed += len(records)
         else:
             self._lost += len(records)
@@ -214,7 +184,7 @@ class _WriterThread:
         if self._unflushed or request.close:
             self._flush()
         if request.close:
-            if not (hasattr(self._writer, "close") and self._call(self._writer.close)):
+            if not self._call(self._writer.close):
                 self._lost += self._unflushed
             self._unflushed = 0
         request.done.set()
@@ -224,8 +194,7 @@ class _WriterThread:
             self._flush()
 
     def _flush(self) -> None:
-        flush = getattr(self._writer, "flush", None)
-        if flush is None or self._call(flush):
+        if self._call(self._writer.flush):
             self._unflushed = 0
         self._flushed_at = time.monotonic()
 
@@ -247,13 +216,12 @@ class _WriterThread:
     def _warn(self, what: str) -> None:
         if not self._warned:
             self._warned = True
-            logger.warning("%s %s. Training and the other writers go on.", self._name(), what)
+            logger.warning(
+                "The writer %r %s. Training and the other writers go on.", self._writer, what
+            )
 
-    def _name(self) -> str:
-        return "The writer " + getattr(self._writer, "__qualname__", repr(self._writer))
 
-
-# By id, because a writer need not be hashable. A thread keeps its writer, and so the id, alive.
+# The key is the writer's id, which is not reused while the thread holds the writer.
 _threads: weakref.WeakValueDictionary[int, _WriterThread] = weakref.WeakValueDictionary()
 _threads_lock = threading.Lock()
 
@@ -274,19 +242,3 @@ def _thread_for(writer: Writer) -> _WriterThread:
         if thread is None:
             thread = _threads[id(writer)] = _WriterThread(writer)
         return thread
-
-
-def distinct(writers: list[Writer]) -> list[Writer]:
-    """One writer for each destination."""
-    by_destination = {
-        repr(writer)
-        if isinstance(writer, (ConsoleWriter, FileWriter, Tracker))
-        else id(writer): writer
-        for writer in writers
-    }
-    return list(by_destination.values())
-
-
-def silent(writers: list[Writer]) -> list[Writer]:
-    """The writers other than the console."""
-    return [writer for writer in writers if not isinstance(writer, ConsoleWriter)]

@@ -3,21 +3,37 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import copy
 import itertools
+import os
 import threading
 import time
 import weakref
-from typing import Callable, Mapping, Sequence, Tuple
+from typing import Hashable, Iterator, Mapping, Sequence
 
 from tfhooks.compat.lazy import tf
 from tfhooks.core.cluster import is_chief
 from tfhooks.core.log import logger
-from tfhooks.files import Path, absolute, as_path, passes
+from tfhooks.files import (
+    Path,
+    absolute,
+    as_path,
+    exists,
+    is_inside,
+    is_local,
+    is_text,
+    load_own_json,
+    locked,
+    passes,
+    store_json,
+)
+from tfhooks.writers.base import Model, Timed, Writer
 
 # TensorFlow uploads a whole object again at each flush, so a file there goes on in a new part.
 PART_BYTES = 256 * 1024
 
-Timed = Tuple[int, Mapping[str, float], float]  # A record's step, values and time.
+_OWNER_FIELDS = {"folder": is_text, "id": lambda value: value is None or is_text(value)}
 
 
 class Sink(abc.ABC):
@@ -38,27 +54,36 @@ class Sink(abc.ABC):
 
 
 # Two writers of one path share a sink, or they would both write a header, or the same part.
-_sinks: weakref.WeakValueDictionary[tuple[type, str], Sink] = weakref.WeakValueDictionary()
+_sinks: weakref.WeakValueDictionary[Hashable, Sink] = weakref.WeakValueDictionary()
 _sinks_lock = threading.Lock()
 
 
-class FileWriter(abc.ABC):
+class FileWriter(Writer):
     """A writer that opens its file at the first record, and only in the chief's process."""
 
     def __init__(self, argument: str, path: Path) -> None:
         self._path = absolute(as_path(argument, path))
         self._sink: Sink | None = None
+        if type(self).__call__ is FileWriter.__call__:  # A subclass's own must get each record.
+            self.most_records_at_once = 256
 
     def __call__(self, step: int, values: Mapping[str, float]) -> None:
         at = getattr(values, "time", None)
-        self._write_all([(int(step), values, time.time() if at is None else at)])
+        self._append([(int(step), values, time.time() if at is None else at)])
 
-    def _write_all(self, records: Sequence[Timed]) -> None:
+    @property
+    def destination(self) -> Hashable:
+        return type(self), self._path
+
+    def write_all(self, records: Sequence[Timed]) -> None:
+        (self._append if self.most_records_at_once > 1 else super().write_all)(records)
+
+    def _append(self, records: Sequence[Timed]) -> None:
         if self._sink is None:
             if not is_chief():
                 return
             with _sinks_lock:
-                self._sink = _sinks.setdefault((type(self), self._path), self._new_sink())
+                self._sink = _sinks.setdefault(self.destination, self._new_sink())
         encoded = list(itertools.starmap(self._encode, records))
         with self._sink.lock:
             self._sink.write(encoded)
@@ -81,20 +106,89 @@ class FileWriter(abc.ABC):
                 self._sink.close()
             self._sink = None
 
-    def _rewind(self, step: int) -> None:
-        """Removes the records after `step`, which an attempt that was abandoned has left."""
-        if is_chief():
-            self.close()
-            self._remove_after(step)
+    def for_model(self, model: Model) -> Writer:
+        """A path outside the model's folder may be another model's, and then it gets its own."""
+        is_sound = passes(self._path, self.check)
+        if is_sound and model.folder and self._is_kept and not is_inside(self._path, model.folder):
+            with self._tolerating("cannot note whose records it has"), _alone_beside(self._path):
+                return self._claimed_for(model, model.folder)
+        return self
+
+    def set_aside(self) -> None:
+        if self._is_kept:
+            with self._tolerating("keeps the records of an earlier model"):
+                self.close()
+                aside = self._move_all()
+                if aside:
+                    logger.warning(
+                        '"%s" had the records of an earlier model. They are now in "%s".',
+                        *(self._path, aside),
+                    )
+
+    def rewind(self, step: float) -> None:
+        if self._is_kept:
+            with self._tolerating(f"keeps its records after step {step}"):
+                self.close()
+                self._remove_after(step)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._path!r})"
+
+    def _claimed_for(self, model: Model, folder: str) -> FileWriter:
+        """The first of this path and its alternatives that no other existing model_dir owns."""
+        for path in itertools.chain([self._path], self._alternatives(os.path.basename(folder))):
+            writer = self if path == self._path else self._at(path)
+            owner = load_own_json(writer._owner_file, _OWNER_FIELDS)
+            if owner is None or owner["folder"] == folder or not exists(owner["folder"]):
+                break
+        if owner is None or Model(owner["folder"], owner["id"]) != model:
+            if owner and owner["id"] and model.id and owner["id"] != model.id:
+                writer.set_aside()
+            store_json(writer._owner_file, model._asdict())
+            if writer is not self:
+                logger.warning(
+                    '"%s" has the records of another model, so those of "%s" go to "%s".',
+                    *(self._path, folder, path),
+                )
+        return writer
+
+    def _at(self, path: str) -> FileWriter:
+        other = copy.copy(self)
+        other._path, other._sink = path, None
+        return other
+
+    @property
+    def _is_kept(self) -> bool:
+        """Whether this process keeps records here. A pipe or /dev/stdout only passes them on."""
+        path = self._path
+        is_a_stream = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+        return is_chief() and not is_a_stream and not path.startswith(("/dev/std", "/dev/fd/"))
+
+    @contextlib.contextmanager
+    def _tolerating(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, tf.errors.OpError) as error:
+            logger.warning("%r %s: %s", self, consequence, error)
+
+    @property
+    @abc.abstractmethod
+    def _owner_file(self) -> str:
+        """Where it is noted which model these records belong to."""
+
+    @abc.abstractmethod
+    def _alternatives(self, name: str) -> Iterator[str]:
+        """Other paths like this one, for the model of this name."""
 
     @abc.abstractmethod
     def _check(self) -> None: ...
 
     @abc.abstractmethod
-    def _remove_after(self, step: int) -> None: ...
+    def _move_all(self) -> str | None:
+        """Moves the records away if any is past step 0, and returns their new path."""
+
+    @abc.abstractmethod
+    def _remove_after(self, step: float) -> None: ...
 
     @abc.abstractmethod
     def _new_sink(self) -> Sink: ...
@@ -103,22 +197,13 @@ class FileWriter(abc.ABC):
     def _encode(self, step: int, values: Mapping[str, float], at: float) -> bytes: ...
 
 
-def bulk_write_of(writer: object) -> Callable[[Sequence[Timed]], None] | None:
-    """A way to give one of our writers many records at once, which saves most system calls."""
-    is_ours = isinstance(writer, FileWriter) and type(writer).__call__ is FileWriter.__call__
-    return writer._write_all if is_ours else None  # type: ignore[attr-defined]
-
-
-def check_writer(writer: object) -> None:
-    """Raises now if one of our writers could not write later. See `files.passes`."""
-    if isinstance(writer, FileWriter):
-        passes(writer._path, writer.check)
-
-
-def rewind(writer: object, step: int) -> None:
-    """For a job that resumes after `step`. A writer that is the user's own keeps what it has."""
-    if isinstance(writer, FileWriter):
-        try:
-            writer._rewind(step)
-        except (OSError, ValueError, tf.errors.OpError) as error:
-            logger.warning("%r keeps its records after step %d: %s", writer, step, error)
+@contextlib.contextmanager
+def _alone_beside(path: str) -> Iterator[None]:
+    """Jobs that start at the same moment take turns at claiming a path."""
+    with contextlib.ExitStack() as stack:
+        if is_local(path):
+            with contextlib.suppress(OSError):  # Windows cannot open a folder.
+                folder = os.open(os.path.dirname(path), os.O_RDONLY)
+                stack.callback(os.close, folder)
+                stack.enter_context(locked(folder))
+        yield

@@ -18,7 +18,17 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.events import events_from, restart_event
 from tfhooks.core.log import Once
-from tfhooks.files import Path, is_local, names_in, replacing, require_writable, sync
+from tfhooks.files import (
+    Path,
+    free_name,
+    is_local,
+    move,
+    names_in,
+    numbered,
+    replacing,
+    require_writable,
+    sync,
+)
 from tfhooks.writers.file import PART_BYTES, FileWriter, Sink
 
 _FRAME_BYTES = 16  # A record's length and two checksums.
@@ -43,20 +53,44 @@ class TensorBoardWriter(FileWriter):
     def _new_sink(self) -> Sink:
         return _EventFiles(self._path)
 
-    def _remove_after(self, step: int) -> None:
+    @property
+    def _owner_file(self) -> str:
+        return os.path.join(self._path, ".tfhooks")
+
+    def _alternatives(self, name: str) -> Iterator[str]:
+        return numbered(os.path.join(self._path, name))  # TensorBoard shows a subfolder as a run.
+
+    def _our_files(self) -> list[str]:
+        """The newest first."""
+        names = sorted(filter(_OUR_FILE.fullmatch, names_in(self._path)), reverse=True)
+        return [os.path.join(self._path, name) for name in names]
+
+    def _move_all(self) -> str | None:
+        paths = self._our_files()
+        if not any(event.step > 0 for path in paths for event in _events_in(path)):
+            return None
+        aside = free_name(os.path.join(self._path, "earlier"))
+        for path in paths:
+            move(path, os.path.join(aside, os.path.basename(path)))
+        self._restart_at(0)
+        return aside
+
+    def _remove_after(self, step: float) -> None:
         """TensorBoard's readers differ on a step that goes back, so the events themselves go."""
-        ours = sorted(filter(_OUR_FILE.fullmatch, names_in(self._path)))
-        paths = (os.path.join(self._path, name) for name in reversed(ours))
-        late = list(itertools.takewhile(lambda path: _ends_after(path, step), paths))
+        late = list(itertools.takewhile(lambda path: _ends_after(path, step), self._our_files()))
         for path in late:
             with replacing(path) as temporary, tf.io.TFRecordWriter(temporary) as kept:
                 for event in _events_in(path):
                     if event.step <= step and not event.HasField("session_log"):
                         kept.write(event.SerializeToString())
-        if late:  # A TensorBoard that is running has read them already.
-            sink = self._new_sink()
-            sink.write([restart_event(step + 1).SerializeToString()] * 2)
-            sink.close()
+        if late:
+            self._restart_at(int(step) + 1)
+
+    def _restart_at(self, step: int) -> None:
+        """Tells a running TensorBoard to forget what it has read from this step on."""
+        sink = self._new_sink()
+        sink.write([restart_event(step).SerializeToString()] * 2)
+        sink.close()
 
     def _encode(self, step: int, values: Mapping[str, float], at: float) -> bytes:
         # Two serialised messages in a row are read as one with the fields of both.
@@ -69,10 +103,12 @@ class TensorBoardWriter(FileWriter):
 
 
 def _events_in(path: str) -> Iterator[tf.Event]:
-    return (event for event, _ in events_from(path, 0, tf.io.gfile.stat(path).length))
+    """Up to the first damage, past which TensorBoard cannot read either."""
+    with contextlib.suppress(tf.errors.DataLossError):
+        yield from (event for event, _ in events_from(path, 0, tf.io.gfile.stat(path).length))
 
 
-def _ends_after(path: str, step: int) -> bool:
+def _ends_after(path: str, step: float) -> bool:
     """Also true of a file with no values, so that the files before it are looked at too."""
     steps = (event.step for event in _events_in(path) if event.HasField("summary"))
     return max(steps, default=math.inf) > step

@@ -14,7 +14,21 @@ from typing import Any, BinaryIO, Callable, Iterable, Iterator
 from tfhooks.compat.lazy import tf
 from tfhooks.core.log import logger
 from tfhooks.core.records import Record
-from tfhooks.files import Path, is_local, names_in, read_bytes, replacing, require_writable, sync
+from tfhooks.files import (
+    Path,
+    exists,
+    free_name,
+    is_local,
+    locked,
+    move,
+    names_in,
+    numbered,
+    read_bytes,
+    replacing,
+    require_writable,
+    sync,
+    write_atomically,
+)
 from tfhooks.writers.file import PART_BYTES, FileWriter, Sink
 
 _FIRST_LINE_BYTES = 1024
@@ -36,7 +50,7 @@ class TextWriter(FileWriter):
         elif not os.access(self._path, os.W_OK):
             raise OSError(f'Cannot write to "{self._path}". Allow it, or choose another file.')
         elif os.path.isfile(self._path):
-            with open(self._path, "rb") as file, _locked(file):
+            with open(self._path, "rb") as file, locked(file):
                 self._inspect(file)
 
     def _new_sink(self) -> Sink:
@@ -47,6 +61,8 @@ class TextWriter(FileWriter):
     def _inspect(self, file: BinaryIO) -> bytes:
         """Raises unless an existing file is in this format. Returns its torn last line, if any."""
         first_line = file.readline(_FIRST_LINE_BYTES)
+        if first_line.startswith(bytes(8)):  # A power cut did this, and resuming mends it.
+            return b""
         if first_line.strip():
             self._check_first_line(first_line)
         return self._torn_line(file)
@@ -67,45 +83,63 @@ class TextWriter(FileWriter):
     def _before_ending_last_line(self, file: BinaryIO) -> None:
         """The last line has no newline, and is about to get one."""
 
-    def _remove_after(self, step: int) -> None:
-        """They go to a file beside this one, since another job may have written them."""
-        stem, extension = os.path.splitext(self._path)
-        aside = type(self)(f"{stem}.abandoned{extension}")
-        for part in reversed(list(parts_of(self._path).values())):
-            if not self._move_records(part, step, aside):
-                break
+    @property
+    def _owner_file(self) -> str:
+        folder, name = os.path.split(self._path)
+        return os.path.join(folder, f".{name}.tfhooks")
 
-    def _move_records(self, path: str, step: int, aside: TextWriter) -> bool:
-        """Returns whether the part before this one may have such records too."""
-        with contextlib.ExitStack() as stack:
-            if is_local(path):
-                path = os.path.realpath(path)
-                if not os.path.isfile(path):
-                    return False
-                file: BinaryIO = stack.enter_context(open(path, "rb"))
-                stack.enter_context(_locked(file))
-            else:
-                file = io.BytesIO(read_bytes(path))
-            late = [
-                record for _, record in self._lines(path, file) if record and record.step > step
-            ]
-            if not late:
-                return False
-            aside._write_all([(record.step, record.values, record.time) for record in late])
-            aside.close()
-            file.seek(0)
-            with replacing(path) as temporary, tf.io.gfile.GFile(temporary, "wb") as kept:
-                kept.write(b"")
-                for line, record in self._lines(path, file):
-                    if record is None or record.step <= step:
-                        kept.write(line)
-                if is_local(path):
-                    shutil.copymode(path, temporary)
-        logger.info(
-            'The job resumes after step %d, so later records have moved from "%s" to "%s".',
-            *(step, path, aside._path),
+    def _alternatives(self, name: str) -> Iterator[str]:
+        stem, extension = os.path.splitext(self._path)
+        return numbered(f"{stem}.{name}", extension)
+
+    def _move_all(self) -> str | None:
+        parts = parts_of(self._path)
+        if not any(self._records_after(0, part) for part in parts.values()):
+            return None
+        aside = next(path for path in self._alternatives("earlier") if not exists(path))
+        for number, part in parts.items():
+            move(_resolved(part), _part(aside, number))
+        return aside
+
+    def _remove_after(self, step: float) -> None:
+        stem, extension = os.path.splitext(self._path)
+        aside = self._at(f"{stem}.abandoned{extension}")
+        for part in reversed(list(parts_of(self._path).values())):
+            with contextlib.ExitStack() as stack:
+                if is_local(part):
+                    stack.enter_context(locked(stack.enter_context(open(part, "rb"))))
+                late = self._records_after(step, part)
+                if not late:
+                    return
+                aside._append([(record.step, record.values, record.time) for record in late])
+                aside.close()
+                lines = self._lines(part, io.BytesIO(read_bytes(part)))
+                _replace(part, (line for line, it in lines if it is None or it.step <= step))
+            logger.info(
+                'The job resumes after step %d, so later records have moved from "%s" to "%s".',
+                *(step, part, aside._path),
+            )
+
+    def _records_after(self, step: float, part: str) -> list[Record]:
+        """If the part is damaged, it keeps its readable lines, and the original is set aside."""
+        content = read_bytes(part)
+        try:
+            lines = self._lines(part, io.BytesIO(content))
+            return [record for _, record in lines if record and record.step > step]
+        except ValueError:
+            aside = free_name(f"{part}.damaged")
+            write_atomically(aside, content)
+        readable = {}
+        for line in io.BytesIO(content.replace(b"\0", b"")):  # A power cut leaves zero bytes.
+            with contextlib.suppress(ValueError):
+                *_, (_, record) = self._lines(part, filter(None, [self._HEADER, line]))
+                readable.update({line: record} if record else {})
+        _replace(part, [self._HEADER, *readable])
+        logger.warning(
+            '"%s" is damaged. It keeps its %d readable lines, and the original is now "%s".',
+            *(part, len(readable), aside),
         )
-        return True
+        return [record for record in readable.values() if record.step > step]
 
     @staticmethod
     @abc.abstractmethod
@@ -150,16 +184,15 @@ def _part(path: str, number: int) -> str:
     return f"{stem}.part-{number:05d}{extension}" if number else path
 
 
-@contextlib.contextmanager
-def _locked(file: Any) -> Iterator[None]:
-    """Keeps out other jobs that write to this file, where the file system has locks."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
+def _resolved(path: str) -> str:
+    return os.path.realpath(path) if is_local(path) else path
 
-            fcntl.flock(file, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
-        yield
+
+def _replace(path: str, lines: Iterable[bytes]) -> None:
+    with replacing(_resolved(path)) as temporary, tf.io.gfile.GFile(temporary, "wb") as file:
+        file.write(b"".join(lines))
+        if is_local(path):
+            shutil.copymode(path, temporary)
 
 
 def _was_replaced(opened: os.stat_result, path: str) -> bool:
@@ -182,7 +215,7 @@ class _AppendedFile(Sink):
             if self._file is None:
                 os.makedirs(os.path.dirname(self._path), exist_ok=True)
                 self._file, self._size = io.FileIO(self._path, "a"), None
-            with _locked(self._file):
+            with locked(self._file):
                 status = os.fstat(self._file.fileno())
                 if not _was_replaced(status, self._path):
                     self._append(self._file, records, status)

@@ -9,15 +9,15 @@ import re
 import time
 from typing import Any, Mapping
 
-from tfhooks.compat.lazy import tf
 from tfhooks.core.cluster import is_chief
 from tfhooks.core.log import logger
-from tfhooks.files import OUR_FOLDER, load_json, store_json
+from tfhooks.files import OUR_FOLDER, is_text, load_own_json, store_json
+from tfhooks.writers.base import Model, Writer
 
 _MLFLOW_BATCH, _MLFLOW_NAME_LENGTH = 1000, 250
 
 
-class Tracker(abc.ABC):
+class Tracker(Writer):
     """Logs to the run that the script has open, or else to one of the job's own.
 
     The id of that one is kept in `MODEL_DIR/tfhooks`, so that a resumed job goes on in it.
@@ -33,31 +33,33 @@ class Tracker(abc.ABC):
                 f"{type(self).__name__} needs {self._CLIENT}. Install the extra of that name, as "
                 f'in: pip install ".[{self._CLIENT}]"'
             ) from error
-        self._own_runs: dict[str | None, str] = {}  # By model_dir.
+        self._own_runs: dict[Model, str] = {}
         self._has_run = False
 
     def __call__(self, step: int, values: Mapping[str, float]) -> None:
         if not self._has_run:
-            self._join(None)
+            self.for_model(Model())
         if self._has_run:
             self._log(int(step), values)
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
+    def for_model(self, model: Model) -> Writer:
+        """A failure raises before a job's first step, and is a warning in its later rounds."""
+        try:
+            if is_chief():
+                self._join(model)
+        except Exception as error:  # The clients pass on whatever their HTTP libraries raise.
+            if not self._has_run:
+                raise
+            logger.warning("%r cannot reach its run, and training goes on: %s", self, error)
+        return self
 
-    def _join(self, model_dir: str | None) -> None:
-        """Call it on the training thread, the only one on which MLflow shows the script's run."""
-        if not is_chief():
-            return
+    def _join(self, model: Model) -> None:
         if not self._join_open_run():
-            path = model_dir and os.path.join(model_dir, OUR_FOLDER, f"{self._CLIENT}.json")
-            earlier = self._own_runs.get(model_dir)
-            if path and earlier is None and tf.train.latest_checkpoint(model_dir):
-                stored = load_json(path, {"run_id": lambda value: isinstance(value, str)})
-                earlier = stored["run_id"] if stored else None
-            run_id = self._own_runs[model_dir] = self._start_run(earlier)
-            if path and run_id != earlier:
-                tf.io.gfile.makedirs(os.path.dirname(path))
+            path = model.folder and os.path.join(model.folder, OUR_FOLDER, f"{self._CLIENT}.json")
+            stored = load_own_json(path, {"run_id": is_text}) if path else None
+            earlier = stored["run_id"] if stored else self._own_runs.get(model)
+            run_id = self._own_runs[model] = self._start_run(earlier)
+            if path and not stored:
                 store_json(path, {"run_id": run_id})
         self._has_run = True
 
@@ -71,17 +73,6 @@ class Tracker(abc.ABC):
 
     @abc.abstractmethod
     def _log(self, step: int, values: Mapping[str, float]) -> None: ...
-
-
-def join_run(writer: object, model_dir: str | None) -> None:
-    """A failure raises before a job's first step, and is a warning in its later rounds."""
-    if isinstance(writer, Tracker):
-        try:
-            writer._join(model_dir)
-        except Exception as error:  # The clients pass on whatever their HTTP libraries raise.
-            if not writer._has_run:
-                raise
-            logger.warning("%r cannot reach its run, and training goes on: %s", writer, error)
 
 
 class MlflowWriter(Tracker):

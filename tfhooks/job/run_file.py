@@ -1,80 +1,77 @@
-"""Keeps `run.json` current, through all of a job's rounds and restarts."""
+"""`MODEL_DIR/tfhooks/run.json`: what ran and what it cost, over all rounds and restarts."""
 
 from __future__ import annotations
 
-import collections
 import os
 import platform
 import sys
 import threading
 import time
-from typing import Any, Mapping
+from typing import TYPE_CHECKING, Any, Hashable, Mapping
 
 import tensorflow.compat.v1 as tf
 
 import tfhooks
 from tfhooks.compat.estimator import is_simulating
-from tfhooks.compat.job import EVAL, TRAIN, Job
 from tfhooks.compat.modern import tensorflow_version
-from tfhooks.core.budget import EVALUATION, STARTUP, TimeBudget, by_hook, by_part
-from tfhooks.core.log import logger
+from tfhooks.core.budget import TimeBudget, by_hook, by_part
+from tfhooks.core.log import Once, logger
 from tfhooks.core.verdict import Spent
 from tfhooks.cost.count import count_flops
 from tfhooks.cost.report import layers_of
 from tfhooks.cost.rules import is_product_type
-from tfhooks.files import DamagedFileError, store_json
+from tfhooks.files import load_json, load_own_json, store_json
 from tfhooks.report.runs import (
     HIDDEN,
+    RUN_FIELDS,
     RUN_FILE,
     hidden_in,
     is_secret,
-    load_run_file,
     spent_in,
     without_secrets,
 )
+from tfhooks.writers.base import Writer
+
+if TYPE_CHECKING:
+    from tfhooks.job.job import Job
 
 _LAYER_DEPTH = 2
 
 
-class RunRecord:
-    """What lasts from round to round of one `model_dir`. As a writer, it writes `run.json`.
+class RunFile(Writer):
+    """It is a writer so that it is stored whenever records are flushed, off the training thread.
 
     Attributes:
-        budget: The time of this process's rounds, and of all that came between them.
+        rounds: The instrumented calls of `train` in this process.
+        spent: This process's share of the time, as of `take_reading`.
         recorded: The budget's reading at its last record.
         stopwatch: What `ThroughputHook` carries from one round to the next.
+        examples: Those of one pass of the train op in this process, if they were counted.
     """
 
     def __init__(self, model_dir: str | None, budget: TimeBudget) -> None:
-        self.model_dir, self.budget = model_dir, budget
+        self._model_dir, self._budget = model_dir, budget
+        self.rounds = self.step = self.passes = 0
+        self.is_training = False
+        self._before = self.spent = Spent({})
         self.recorded: dict[str, float] = {}
         self.stopwatch: Any = None
-        self.rounds = self.step = self.passes = 0
-        self.examples: float | None = None  # Of one pass in this process, if they were counted.
+        self.examples: float | None = None
         self._facts: dict[str, Any] = {"flops_per_step": None, "layers": {}}
-        self._before, self._now = Spent({}), Spent({})
         self._graph: tf.Graph | None = None
         self._flops: int | None = None
-        self.is_training = False
-        self._writes, self._lock = False, threading.Lock()
+        self._path: str | None = None  # It is set only if this process writes the file.
+        self._lock, self._once = threading.Lock(), Once()
 
     @property
-    def spent(self) -> Spent:
-        """This process's share."""
-        return self._now
-
-    def note_model_fn(self, mode: str) -> None:
-        """A graph is being built. An evaluation within a training session is timed by its clock."""
-        part = STARTUP if mode == TRAIN else EVALUATION
-        if not self.is_training and self.budget.part != part:
-            self.budget.set_default(part)
-            self.budget.counts[EVALUATION] += mode == EVAL
+    def destination(self) -> Hashable:
+        return id(self)
 
     def begin_round(self, job: Job) -> None:
         self.rounds += 1
-        if self.rounds > 1 or self.model_dir is None or not job.rank.is_chief:
+        if self.rounds > 1 or self._model_dir is None or not job.rank.is_chief:
             return
-        self._writes, self._peers, self._graph = True, job.peers, tf.get_default_graph()
+        self._peers, self._graph = job.peers, tf.get_default_graph()
         params = job.estimator.params if job.estimator else {}
         self._facts.update(
             command=without_secrets(sys.argv),
@@ -82,54 +79,54 @@ class RunRecord:
             where=_where(job),
             started_at=time.time(),
         )
+        path = os.path.join(self._model_dir, RUN_FILE)
         try:
-            earlier = tf.train.latest_checkpoint(self.model_dir) and load_run_file(self.model_dir)
-        except DamagedFileError as error:
-            logger.warning("%s Its time budget starts afresh.", error)
+            earlier = load_own_json(path, RUN_FIELDS)
         except (OSError, ValueError, tf.errors.OpError) as error:
             logger.warning("%s It is left as it is.", error)
-            self._writes = False
         else:
-            self._before = spent_in(earlier) if earlier else self._before
+            self._path, self._before = path, spent_in(earlier) if earlier else self._before
 
     def take_reading(self) -> None:
-        """On the training thread."""
-        budget = self.budget
-        self._now = Spent(budget.read(), dict(budget.counts), budget.steps_until(self.step))
+        """Call it on the training thread."""
+        budget = self._budget
+        self.spent = Spent(budget.read(), dict(budget.counts), budget.steps_until(self.step))
 
     def __call__(self, step: int, values: Mapping[str, float]) -> None:
-        """The records themselves only say that there is something to flush."""
+        """A record only means that there is something new to flush."""
 
     def flush(self) -> None:
-        if not self._writes or self.model_dir is None:
-            return
-        path = os.path.join(self.model_dir, RUN_FILE)
         with self._lock:
-            if self._graph is not None and self.passes:
-                self._count_layers(self._graph)
             try:
-                tf.io.gfile.makedirs(os.path.dirname(path))
-                store_json(path, self._content())
-            except (OSError, tf.errors.OpError) as error:
-                self._writes = False
-                logger.warning('"%s" cannot be written, and training goes on: %s', path, error)
+                if self._path and (self.is_training or self._is_still_there(self._path)):
+                    if self._graph is not None and self.passes:
+                        self._count_layers(self._graph)
+                    store_json(self._path, self._content())
+            except (OSError, ValueError, tf.errors.OpError) as error:
+                message = f'"{self._path}" cannot be written, and training goes on: {error}'
+                self._once.warn(message, topic="write")
 
     def __repr__(self) -> str:
-        return f"{RUN_FILE} in {self.model_dir}"
+        return f"{RUN_FILE} in {self._model_dir}"
+
+    def _is_still_there(self, path: str) -> bool:
+        """Between sessions, a script may delete the folder or put another in its place."""
+        stored = load_json(path, {})
+        return stored is not None and stored.get("started_at") == self._facts["started_at"]
 
     def _content(self) -> dict[str, Any]:
-        before, now = self._before, self._now
-        secs = {k: before.secs.get(k, 0) + now.secs.get(k, 0) for k in {*before.secs, *now.secs}}
-        if self._flops and now.steps:
-            self._facts["flops_per_step"] = self._flops * max(round(self.passes / now.steps), 1)
+        total = self._before.plus(self.spent)
+        if self._flops and self.spent.steps:
+            runs_per_step = max(round(self.passes / self.spent.steps), 1)
+            self._facts["flops_per_step"] = self._flops * runs_per_step
         return {
             **self._facts,
             "updated_at": time.time(),
             "step": self.step,
-            "steps": before.steps + now.steps,
-            "time": {part: max(each, 0.0) for part, each in by_part(secs).items()},
-            "hooks": {name: each for name, each in by_hook(secs).items() if each > 0},
-            "counts": dict(collections.Counter(before.counts) + collections.Counter(now.counts)),
+            "steps": total.steps,
+            "time": {part: max(each, 0.0) for part, each in by_part(total.secs).items()},
+            "hooks": {name: each for name, each in by_hook(total.secs).items() if each > 0},
+            "counts": {name: count for name, count in total.counts.items() if count},
         }
 
     def _count_layers(self, graph: tf.Graph) -> None:

@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 import tfhooks
 from tests.support.jobs import counting_estimator, counting_op, ones
 from tests.support.regression import BATCH, Job, Recorder
-from tfhooks.compat.job import current_job
+from tfhooks.job.job import current_job
 
 
 class SeesJob(tf.train.SessionRunHook):
@@ -25,8 +25,15 @@ def test_the_model_fn_and_all_hooks_of_a_session_get_one_job(tmp_path, path):
 
     run = Job(path, tmp_path, watch).train(4, hooks=[outer])
     job = inner.job
-    assert job is outer.job is in_model_fn[0]
-    assert (job.estimator, job.mode, job.model_dir) == (run.estimator, "train", str(tmp_path))
+    assert job is outer.job
+    assert (job.training, job.tpu) == (in_model_fn[0].training, in_model_fn[0].tpu)
+    with pytest.raises(AttributeError):
+        job.mode = "eval"
+    assert (job.estimator, job.mode, job.training.model_dir) == (
+        run.estimator,
+        "train",
+        str(tmp_path),
+    )
     assert (job.tpu is not None, job.last_step) == (path == 2, 4)
     assert job.global_batch == (None if path == "plain" else BATCH)
     assert {inner, outer} < set(job.hooks)
@@ -78,7 +85,7 @@ def test_a_context_lasts_as_long_as_the_job(ending):
 
     class Watch(tf.train.SessionRunHook):
         def begin(self):
-            current_job().during(context())
+            current_job().events.during(context())
 
         def after_create_session(self, session, coord):
             events.append("session")

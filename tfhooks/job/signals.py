@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import os
 import signal
@@ -11,10 +10,7 @@ import socket
 import threading
 from typing import Any, Callable, Iterator
 
-import tensorflow.compat.v1 as tf
-
-from tfhooks.core.log import logger
-from tfhooks.hooks.base import Hook, finish_all
+from tfhooks.job.shutdown import shut_down, within_the_time_limit
 from tfhooks.writers.delivery import HUNG_AFTER_SECS, flush_all
 
 UNWIND_SECS = 2.0
@@ -28,7 +24,7 @@ class Terminated(BaseException):
 
 @contextlib.contextmanager
 def records_written_on_sigterm() -> Iterator[None]:
-    """A context around `train`. A script's own handler still decides what the signal means."""
+    """A context for a session. A script's own handler still decides what the signal means."""
     own_handler = signal.getsignal(signal.SIGTERM)
     with contextlib.ExitStack() as stack:
         if callable(own_handler):
@@ -54,27 +50,12 @@ def ending_by(number: int) -> Iterator[None]:
             yield
     finally:
         if received.is_set():
-            flush_and_die(number)
-
-
-def flush_and_die(number: int) -> None:
-    _on_another_thread(finish_all)
-    flush_all()
-    ctypes.pythonapi.PyOS_setsig(int(number), None)  # `signal.signal` needs the main thread.
-    os.kill(os.getpid(), number)
-    threading.Event().wait(HUNG_AFTER_SECS)
+            shut_down(-number)
 
 
 def _flush_and_call(handler: Callable[..., Any], *arguments: Any) -> None:
-    _on_another_thread(flush_all)
+    within_the_time_limit(flush_all)
     handler(*arguments)
-
-
-def _on_another_thread(function: Callable[[], None]) -> None:
-    """The signal may have interrupted a thread while it held a lock that `function` takes."""
-    thread = threading.Thread(target=function, daemon=True)
-    thread.start()
-    thread.join(HUNG_AFTER_SECS)
 
 
 @contextlib.contextmanager
@@ -95,9 +76,10 @@ def handling(number: int, handler: Callable[..., None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _deadline(number: int, handler: object) -> Iterator[None]:
-    """Python's handlers wait for a session's run, which may be a long TPU loop or may hang.
+    """Shuts the process down if the stack has not unwound soon after the signal.
 
-    But the signal's number is written to a socket at once, where a thread can wait for it.
+    Python calls a handler only once the session's run has returned, and a run may be a long TPU
+    loop or may hang. But it writes the signal's number to a socket at once, where a thread waits.
     """
     if signal.getsignal(number) is not handler:
         yield
@@ -114,7 +96,7 @@ def _deadline(number: int, handler: object) -> Iterator[None]:
                     os.write(before, byte)
                 is_ours = byte[0] == number and signal.getsignal(number) is handler
                 if is_ours and not over.wait(UNWIND_SECS):
-                    flush_and_die(number)
+                    shut_down(-number)
 
     def undo() -> None:
         signal.set_wakeup_fd(before)
@@ -160,36 +142,3 @@ def _watch_forks() -> None:
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=hold, after_in_parent=release, after_in_child=undo_and_release)
-
-
-class SaveOnSigterm(Hook):
-    """On SIGTERM, lets the step or the loop end, saves a checkpoint, and ends by that signal."""
-
-    def begin(self) -> None:
-        super().begin()
-        self._received = self._is_handling = False
-        if self._job.rank.is_chief and not self._job.savers:
-            self._job.once.warn(
-                "No checkpoint can be saved on SIGTERM, because this job saves none. Set "
-                "save_checkpoints_steps or save_checkpoints_secs in the RunConfig."
-            )
-
-    def _start(self, session: tf.Session) -> None:
-        if self._job.savers and not self._is_handling:  # Until now there was nothing to save.
-            self._is_handling = True
-            self._job.during(self._handling())
-
-    def after_run(
-        self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues
-    ) -> None:
-        if self._received:
-            self._job.save_checkpoint(run_context.session, self._step())
-            logger.warning("The job has saved step %d, and ends by SIGTERM.", self._step())
-            raise Terminated
-
-    @contextlib.contextmanager
-    def _handling(self) -> Iterator[None]:
-        with handling(signal.SIGTERM, lambda *_: setattr(self, "_received", True)):
-            yield
-        if self._received:
-            flush_and_die(signal.SIGTERM)

@@ -1,0 +1,90 @@
+"""The private parts of the hooks and listeners that TensorFlow and Estimator put in a session."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Callable, NamedTuple, Sequence
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.training import sync_replicas_optimizer
+
+from tfhooks.compat.calls import tensorflow_calls
+
+
+def last_step_of(hooks: Sequence[Any]) -> int | None:
+    """Where `steps` or `max_steps` ends training. Ask once the session has been created."""
+    steps = [hook._last_step for hook in hooks if isinstance(hook, tf.train.StopAtStepHook)]
+    steps += [hook._final_step for hook in hooks if type(hook).__name__ == "_TPUStopAtStepHook"]
+    return min((int(step) for step in steps if step is not None), default=None)
+
+
+def replicas_to_aggregate(hooks: Sequence[Any]) -> int:
+    """How many workers' gradients a `SyncReplicasOptimizer` waits for, or 1 without one."""
+    kind = sync_replicas_optimizer._SyncReplicasOptimizerHook
+    optimizers = [hook._sync_optimizer for hook in hooks if isinstance(hook, kind)]
+    return optimizers[0]._replicas_to_aggregate if optimizers else 1
+
+
+def folder_of(saver: tf.train.CheckpointSaverHook) -> str:
+    return saver._checkpoint_dir
+
+
+def save_now(saver: tf.train.CheckpointSaverHook, session: tf.Session, step: int) -> None:
+    """Saves a step that is not saved yet. The hook's schedule and listeners do not notice."""
+    if saver._timer.last_triggered_step() != step:
+        saver._get_saver().save(session, saver._save_path, global_step=step)
+
+
+def export_finally(savers: Sequence[Any]) -> None:
+    """Has `tf.estimator.train_and_evaluate` run its final exporters although it stops early.
+
+    It runs them only after an evaluation at `max_steps`, and evaluates no checkpoint twice.
+    """
+    for listener in (listener for saver in savers for listener in saver._listeners):
+        evaluator: Any = getattr(listener, "_evaluator", None)
+        if hasattr(evaluator, "_max_training_steps"):
+            evaluator._max_training_steps, evaluator._previous_ckpt_path = -1, None
+            listener._timer.reset()
+
+
+def end_evaluator_when(topic: str, make: Callable[[], Callable[[], bool]]) -> None:
+    """In an "evaluator" task, makes `train_and_evaluate` return once `make()`'s result holds.
+
+    That is asked after each evaluation, and after each look for a checkpoint. Every evaluation may
+    bring new hooks, so only the first call for a topic counts.
+    """
+    listener = dict(tensorflow_calls()).get("evaluator", {}).get("continuous_eval_listener")
+    if listener is not None and topic not in vars(listener).setdefault("_topics", set()):
+        listener._topics.add(topic)
+        goes_on, condition = listener.after_eval, make()
+        listener.after_eval = lambda result: goes_on(result) and not condition()
+
+
+class LoggingSettings(NamedTuple):
+    tensors: dict[Any, Any]
+    every_n_iter: float | None
+    every_n_secs: float | None
+    at_end: bool
+    formatter: Callable[[dict[Any, Any]], str] | None
+
+
+def logging_settings(hook: tf.train.LoggingTensorHook) -> LoggingSettings:
+    return LoggingSettings(
+        tensors={tag: hook._tensors[tag] for tag in hook._tag_order},
+        every_n_iter=getattr(hook._timer, "_every_steps", None),
+        every_n_secs=getattr(hook._timer, "_every_secs", None),
+        at_end=hook._log_at_end,
+        formatter=hook._formatter,
+    )
+
+
+def logging_only(hook: tf.train.LoggingTensorHook, tensors: dict[Any, Any]) -> Any:
+    """A copy of the hook that logs these of its tensors, with no formatter."""
+    rest = copy.copy(hook)
+    rest._tensors, rest._tag_order, rest._formatter = tensors, list(tensors), None
+    return rest
+
+
+def saved_summaries(hook: tf.train.SummarySaverHook) -> list[tf.Tensor]:
+    """The summaries that the hook was given, if not through a scaffold."""
+    return [op for op in tf.nest.flatten(hook._summary_op) if isinstance(op, tf.Tensor)]

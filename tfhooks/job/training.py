@@ -1,0 +1,209 @@
+"""One model's life in one `model_dir`, across sessions, rounds and restarts."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import uuid
+from typing import Hashable, Iterable
+
+import tensorflow.compat.v1 as tf
+
+from tfhooks.checkpoints import checkpoints_in, fingerprint, step_in_name
+from tfhooks.core.budget import TimeBudget
+from tfhooks.core.cluster import is_chief
+from tfhooks.core.log import Once, logger
+from tfhooks.core.records import Record
+from tfhooks.files import OUR_FOLDER, absolute, as_path, free_name, move, names_in
+from tfhooks.job.resume_file import ResumeFile
+from tfhooks.job.run_file import RunFile
+from tfhooks.writers.base import Model, Writer, distinct
+from tfhooks.writers.jsonl import JsonlWriter
+from tfhooks.writers.reading import read_records
+from tfhooks.writers.text import parts_of
+
+HISTORY_FILE = "evaluations.jsonl"
+_SIGNS_OF_A_MODEL = {"records.jsonl", "resume.json", "run.json"}
+
+
+class Training:
+    """Owns all that outlasts a session, and alone decides what the checkpoints mean for it.
+
+    Get it with `training_in`. A hand-written loop that saves no checkpoint has no `model_dir`.
+
+    Attributes:
+        once: For what is said once.
+        budget: The time of this process's sessions, and of all that came between them.
+        resume: What the next start must know.
+        run: What ran and what it cost. Only an instrumented model has it written.
+    """
+
+    def __init__(self, model_dir: str | None) -> None:
+        self.model_dir, self.once, self.budget = model_dir, Once(), TimeBudget()
+        self.resume = ResumeFile(model_dir, self.once)
+        self.run = RunFile(model_dir, self.budget)
+        self._is_new = False  # Whether this process began the model, and has gone straight on.
+        self._step = 0  # The newest step that was trained or recorded.
+        self._went_on_from: int | None = None
+        self._in_step: set[Hashable] = set()  # Destinations that have no abandoned records.
+        self._history: list[Record] | None = None
+
+    def start(self) -> None:
+        """Decides whether training is about to resume, to roll back or to begin a new model.
+
+        Call it before the session is created, since that saves a checkpoint. To call it again
+        changes nothing.
+        """
+        if self.model_dir is None or not is_chief():
+            return
+        model, self._history = self.resume.model, None
+        self.resume.load()
+        step = self._step_in_common(self.model_dir)
+        if step is None:
+            is_untouched = self._is_new and not self._step and not self.resume.checkpoints
+            if not (is_untouched and self.resume.model == model):
+                self._begin_a_new_model(self.model_dir)
+            return
+        if self.resume.model != model:  # This is the first start, or the folder was replaced.
+            self._forget()
+        if max(self.resume.checkpoints, default=0) > step:
+            self.resume.abandon_after(step)
+            self._go_back_to(step)
+        self.own_writer(HISTORY_FILE).rewind(step)
+
+    def go_on_from(self, step: int) -> None:
+        """A training session has been created. It may have restored any step."""
+        if self.model_dir is None and self._went_on_from is None:
+            self._is_new = step == 0
+        if step < self._step:
+            self._go_back_to(step)
+        elif self._went_on_from is None:
+            self._went_on_from = step
+        self.resume.drop_windows_after(step)
+        self._step = step
+
+    def reached(self, step: int) -> None:
+        self._step = max(self._step, step)
+
+    def note_checkpoint(self) -> None:
+        checkpoint = (self.model_dir and tf.train.latest_checkpoint(self.model_dir)) or ""
+        step = step_in_name(checkpoint)
+        if step is not None:
+            self.reached(step)
+            self.resume.note_checkpoint(step, fingerprint(checkpoint))
+
+    def writers_for(self, writers: Iterable[Writer]) -> list[Writer]:
+        """The writers of this model's curve. Raises now if one could not write later."""
+        self.resume.load(again=False)
+        model = Model(self.model_dir, self.resume.model)
+        return distinct(writer.for_model(model) for writer in writers)
+
+    def bring_in_step(self, writers: Iterable[Writer]) -> None:
+        """Rids them of the records of an earlier model or of an abandoned attempt."""
+        for writer in writers:
+            if self._went_on_from is not None and writer.destination not in self._in_step:
+                self._in_step.add(writer.destination)
+                writer.set_aside() if self._is_new else writer.rewind(self._went_on_from)
+
+    def own_writer(self, name: str) -> JsonlWriter:
+        return _OwnFile(os.path.join(self.model_dir or "", name))
+
+    @property
+    def history(self) -> list[Record]:
+        """The evaluations that patience and the best checkpoint go by, in the order of steps."""
+        if self._history is None:
+            path = os.path.join(self.model_dir or "", HISTORY_FILE)
+            self.own_writer(HISTORY_FILE).rewind(float("inf"))  # This mends a damaged file.
+            self._history = read_records(path) if parts_of(path) else []
+        return self._history
+
+    def add_evaluation(self, record: Record) -> None:
+        self._history = sorted([*self.history, record], key=lambda each: each.step)
+        writer = self.own_writer(HISTORY_FILE)
+        try:
+            writer(*record)
+            writer.close()
+        except (OSError, ValueError, tf.errors.OpError) as error:
+            logger.warning("%r lacks step %d, and training goes on: %s", writer, record.step, error)
+
+    def _step_in_common(self, model_dir: str) -> int | None:
+        """The newest step up to which the checkpoints are of the model whose records are kept."""
+        latest = tf.train.latest_checkpoint(model_dir)
+        if latest is None:
+            return None
+        step, known = step_in_name(latest), self.resume.checkpoints
+        if step is None:
+            return sys.maxsize  # Nothing is taken back until a session has restored the step.
+        listed = sorted(checkpoints_in(model_dir).items(), reverse=True)
+        has_changed = False
+        for saved, path in listed:
+            found = fingerprint(path) if saved <= step and saved in known else None
+            if found is not None and found == known[saved]:
+                return saved if has_changed else step
+            has_changed |= found is not None
+        return None if has_changed else step
+
+    def _begin_a_new_model(self, model_dir: str) -> None:
+        names = list(
+            map(os.path.basename, parts_of(os.path.join(model_dir, HISTORY_FILE)).values())
+        )
+        if not _SIGNS_OF_A_MODEL.isdisjoint(names_in(os.path.join(model_dir, OUR_FOLDER))):
+            names.append(OUR_FOLDER)
+        if names:
+            aside = free_name(os.path.join(model_dir, "tfhooks_earlier"))
+            try:
+                for name in names:
+                    move(os.path.join(model_dir, name), os.path.join(aside, name))
+                logger.warning(
+                    '"%s" has no checkpoint of the model that was trained there before, so this is '
+                    'a new one. The earlier records (%s) are now in "%s".',
+                    *(model_dir, ", ".join(names), aside),
+                )
+            except tf.errors.OpError as error:
+                logger.warning("The records of an earlier model could not be moved: %s", error)
+        had_a_model = bool(names or self._step)
+        self._forget()
+        self.resume.begin_model(uuid.uuid4().hex, time.time() if had_a_model else None)
+        self._is_new, self._went_on_from = True, 0
+
+    def _go_back_to(self, step: int) -> None:
+        self._is_new, self._step, self._went_on_from, self._in_step = False, step, step, set()
+
+    def _forget(self) -> None:
+        if self.run.rounds:
+            self.budget.clear()
+            self.run = RunFile(self.model_dir, self.budget)
+        self._is_new, self._step, self._went_on_from, self._in_step = False, 0, None, set()
+
+
+class _OwnFile(JsonlWriter):
+    """A file with a name of tfhooks's. If it holds no records it is damaged, and not a user's."""
+
+    def check(self) -> None:
+        try:
+            super().check()
+        except ValueError:
+            self.rewind(float("inf"))
+
+
+_trainings: dict[str, Training] = {}
+
+
+def training_in(model_dir: str | None) -> Training:
+    """The process's one `Training` for this folder. With no folder, each call makes a new one."""
+    if not model_dir:
+        return Training(None)
+    folder = absolute(as_path("model_dir", os.fsdecode(model_dir))).rstrip("/")
+    if folder not in _trainings:
+        _trainings[folder] = Training(folder)
+    return _trainings[folder]
+
+
+def all_trainings() -> list[Training]:
+    return list(_trainings.values())
+
+
+def forget_trainings() -> None:
+    """For a process that goes on to another script."""
+    _trainings.clear()

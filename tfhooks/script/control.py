@@ -1,0 +1,243 @@
+"""`--best`, `--patience` and `--eval-every`, for a script that knows nothing of them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from typing import Any, NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+from tfhooks.checkpoints import checkpoint_step
+from tfhooks.compat.calls import running_eval_spec
+from tfhooks.compat.hooks import export_finally
+from tfhooks.core.log import Once, logger
+from tfhooks.core.records import scalars_in
+from tfhooks.graph.nodes import all_nodes, strings_in
+from tfhooks.hooks.base import Hook
+from tfhooks.job.job import keep_track
+from tfhooks.job.training import Training, training_in
+from tfhooks.script.errors import CommandError, refusing
+from tfhooks.script.interceptor import Call
+from tfhooks.script.looks import Looks
+from tfhooks.stopping.patience import Goal
+from tfhooks.stopping.rounds import NoCheckpointsError, Rounds
+from tfhooks.stopping.scoreboard import Scoreboard
+
+EXIT_KEPT_TRAINING = 92
+
+# After a stop, a script may wait for a step that never comes. It is ended once it passes both.
+_MOST_SKIPPED_CALLS = 1000
+_LONGEST_SKIPPING_SECS = 60.0
+
+
+class _Waiting(NamedTuple):
+    """A training whose evaluation the script has not shown yet."""
+
+    rounds: Rounds
+    board: Scoreboard
+
+
+class Control:
+    """A handler for `intercepting`.
+
+    With `every`, `train` returns at the first evaluation, since only the script's `evaluate` has
+    the input for it. The rest of the training takes place within that call. If the script first
+    does anything that could show the difference, the training runs to its end at that moment.
+    """
+
+    def __init__(self, goal: Goal | None, patience: int | None, every: int | None) -> None:
+        self._goal, self._patience, self._every = goal, patience, every
+        self._watching = contextlib.ExitStack()
+        self._waiting: _Waiting | None = None
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self._boards: dict[Training, Scoreboard] = {}
+        self._skipped, self._skipping_since = 0, 0.0
+        self._once = Once()
+
+    def train(self, call: Call) -> Any:
+        self.finish_training("called train() again")
+        estimator, given = call.estimator, call.arguments
+        training_in(estimator.model_dir).start()
+        board = self._board_of(estimator, afresh=True)
+        steps, max_steps, hooks = given["steps"], given["max_steps"], list(given["hooks"] or ())
+        if (steps and max_steps) or any(
+            each is not None and each <= 0 for each in (steps, max_steps)
+        ):
+            return call.proceed()  # Estimator refuses these.
+        step = checkpoint_step(estimator)
+        last_step = step + steps if steps else max_steps
+        if board.has_run_out and step < (last_step or math.inf):
+            self._skip(board, step)
+            return estimator
+        self._skipped = 0
+        hooks.append(_StopOutOfPatience(self, board))
+        if not self._every or not self._can_pause():
+            return call.proceed(hooks=hooks)
+        if last_step:
+            board.warn_if_out_of_reach(self._every, last_step, "lower --eval-every")
+        rounds = Rounds(estimator, self._every, board)
+        looks = Looks(estimator.model_dir, self.finish_training)
+        with refusing(NoCheckpointsError, prefix="--eval-every: "):
+            rounds.start(lambda own: call.proceed(hooks=[own, *hooks]))
+        self._wait(_Waiting(rounds, board), looks)
+        return estimator
+
+    def evaluate(self, call: Call) -> Any:
+        board = self._board_of(call.estimator)
+        if self._waiting and (
+            call.arguments["checkpoint_path"] or self._waiting.board is not board
+        ):
+            self.finish_training("evaluated another checkpoint")
+        if self._waiting is None:
+            return self._evaluate(call, call.arguments["checkpoint_path"])
+        waiting, results = self._take(), []
+        try:
+            stop = waiting.rounds.evaluate_and_go_on(
+                lambda checkpoint: results.append(self._evaluate(call, checkpoint))
+            )
+        except Exception:  # Under `python`, the training would be complete whatever evaluate did.
+            self._waiting = waiting
+            self.finish_training("failed to evaluate")
+            raise
+        finally:
+            waiting.rounds.abort()
+        if stop.reason == "patience":
+            self.announce_stop(board, checkpoint_step(call.estimator))
+        return results[-1] if results else self._evaluate(call, None)
+
+    def predict(self, call: Call) -> Any:
+        self.finish_training("used its checkpoint")
+        return call.proceed()
+
+    export_saved_model = latest_checkpoint = get_variable_value = get_variable_names = predict
+
+    def finish_training(self, action: str) -> None:
+        """Lets a paused training run to its end, because the script has done this."""
+        if self._waiting is not None:
+            rounds = self._take().rounds
+            if rounds.is_paused:
+                self._once.warn(
+                    f"--eval-every cannot evaluate this script, because it {action} before an "
+                    "evaluate() showed what to evaluate. The training now runs to its end. For "
+                    "evaluations on the way, use tfhooks.train_and_evaluate."
+                )
+                rounds.finish()
+
+    def abort_training(self) -> None:
+        if self._waiting is not None:
+            self._take().rounds.abort()
+
+    def announce_stop(self, board: Scoreboard, step: int) -> None:
+        logger.info("Stopping early at step %d: %s", step, board.reason())
+        self._skipped, self._skipping_since = 1, time.monotonic()
+
+    def summary(self) -> list[str]:
+        """A line on the best checkpoint of each `model_dir`."""
+        lines = []
+        for board in self._boards.values() if self._goal else ():
+            metric, message = board.goal.metric, board.out_of_reach("lower --eval-every")
+            if board.best is not None:
+                lines.append(
+                    f"The best {metric} is {board.best.value:.6g}, in {board.best.checkpoint}."
+                )
+            if not board.values():
+                logger.warning('--best has kept nothing: no evaluation had "%s".', metric)
+            elif message:
+                board.training.once.warn(message)
+        return lines
+
+    def _can_pause(self) -> bool:
+        if running_eval_spec():
+            self._once.warn(
+                "--eval-every has no effect: tf.estimator.train_and_evaluate evaluates at each "
+                "checkpoint. Set save_checkpoints_steps, and throttle_secs=0."
+            )
+        elif threading.current_thread() is not threading.main_thread():
+            self._once.warn("--eval-every has no effect on a train() outside the main thread.")
+        else:
+            return True
+        return False
+
+    def _wait(self, waiting: _Waiting, looks: Looks) -> None:
+        self._waiting = waiting
+        if waiting.rounds.is_paused:
+            nodes = list(all_nodes(waiting.rounds.graph.as_graph_def()))
+            runs_python = any("PyFunc" in node.op for node in nodes)
+            if runs_python:
+                self._once.explain(
+                    "--eval-every pauses training until the script calls evaluate(). This training "
+                    "calls Python code, which will see any variable that the script changes before."
+                )
+            self._watching.enter_context(looks.watching(strings_in(nodes), runs_python))
+
+    def _take(self) -> _Waiting:
+        waiting, self._waiting = self._waiting, None
+        assert waiting is not None
+        self._watching.close()
+        return waiting
+
+    def _board_of(self, estimator: Any, *, afresh: bool = False) -> Scoreboard:
+        training = training_in(estimator.model_dir)
+        if afresh or training not in self._boards:
+            with refusing(OSError, ValueError):
+                self._boards[training] = Scoreboard(training, self._goal, self._patience)
+        return self._boards[training]
+
+    def _evaluate(self, call: Call, checkpoint: str | None) -> Any:
+        checkpoint = checkpoint or call.estimator.latest_checkpoint()
+        result = call.proceed(checkpoint_path=checkpoint)
+        if checkpoint:
+            self._score(self._board_of(call.estimator), checkpoint, result, call.arguments["name"])
+        return result
+
+    def _score(self, board: Scoreboard, checkpoint: str, result: Any, name: str | None) -> None:
+        """Only a step's first evaluation with the metric counts, and not a test set's after it."""
+        step, numbers, goal = int(result["global_step"]), scalars_in(result), board.goal
+        numbers.update({f"{name}/{key}": value for key, value in numbers.items() if name})
+        scored = board.values()
+        if goal.metric not in numbers:
+            if not name and not scored:
+                raise CommandError(f"--best: {goal.not_among(numbers, 'the evaluation')}")
+        elif step not in scored:
+            if board.add(checkpoint, step, numbers):
+                logger.info("step %d is the best so far", step)
+        elif self._goal and abs(numbers[goal.metric] - scored[step]) > 0:
+            self._once.warn(
+                f'--best follows the first evaluation of each step that has "{goal.metric}". '
+                f"For a later one, add its name: --best {name or 'NAME'}/{goal.metric}."
+            )
+
+    def _skip(self, board: Scoreboard, step: int) -> None:
+        if not self._skipped:
+            self.announce_stop(board, step)
+        self._skipped += 1
+        secs = time.monotonic() - self._skipping_since
+        if self._skipped > _MOST_SKIPPED_CALLS and secs > _LONGEST_SKIPPING_SECS:
+            logger.warning(
+                "Training stopped early, but the script keeps calling train(). It is ended here, "
+                "with code %d, and its remaining lines do not run.",
+                EXIT_KEPT_TRAINING,
+            )
+            raise SystemExit(EXIT_KEPT_TRAINING)
+
+
+class _StopOutOfPatience(Hook):
+    """Ends a training in the middle of which the script evaluates, as in a saving listener."""
+
+    def __init__(self, control: Control, board: Scoreboard) -> None:
+        self._control, self._board = control, board
+
+    def begin(self) -> None:
+        super().begin()
+        self._job.shared(keep_track)
+
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
+        if self._board.has_run_out and self._step() < (self._job.last_step or math.inf):
+            self._control.announce_stop(self._board, self._step())
+            export_finally(self._job.savers)
+            run_context.request_stop()

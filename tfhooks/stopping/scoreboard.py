@@ -1,0 +1,69 @@
+"""Patience and the best checkpoint, both computed from a training's history of evaluations."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+
+from tfhooks.core.records import Record, Values, eval_name
+from tfhooks.job.training import Training
+from tfhooks.stopping.best import Best, BestFolder
+from tfhooks.stopping.patience import Goal, Patience
+
+
+class Scoreboard:
+    """Make one after each `Training.start`. With no `goal`, it only keeps the history."""
+
+    def __init__(self, training: Training, goal: Goal | None, patience: int | None) -> None:
+        self.training, self.goal = training, goal or Goal("loss", "min")
+        self._rule = Patience(self.goal, patience)
+        folder = os.path.join(training.model_dir or "", "export", "best")
+        self._folder = BestFolder(folder, goal, training) if goal else None
+        self._count_misses()
+
+    @property
+    def best(self) -> Best | None:
+        return self._folder.best if self._folder else None
+
+    @property
+    def last_step(self) -> int:
+        return max(self.values(), default=0)
+
+    @property
+    def has_run_out(self) -> bool:
+        return self._rule.ran_out
+
+    def reason(self) -> str:
+        return str(self._rule.reason())
+
+    def values(self) -> dict[int, float]:
+        """The goal's metric at each step that was scored."""
+        name = eval_name(self.goal.metric)
+        return {step: values[name] for step, values in self.training.history if name in values}
+
+    def add(self, checkpoint: str, step: int, numbers: dict[str, float]) -> bool:
+        """Takes an evaluation's scalars, and returns whether its checkpoint is the new best."""
+        value = numbers[self.goal.metric]
+        # The copy comes before the record, so a kill in between only repeats the evaluation.
+        is_best = self._folder is not None and self._folder.offer(checkpoint, step, value)
+        values = Values({eval_name(name): each for name, each in numbers.items()}, time.time())
+        self.training.add_evaluation(Record(step, values))
+        self._count_misses()
+        return is_best
+
+    def warn_if_out_of_reach(self, every: int, last_step: int, advice: str) -> None:
+        """Before a training that is evaluated every so many steps."""
+        to_come = math.ceil(last_step / every) - self.last_step // every
+        message = self.out_of_reach(advice, to_come)
+        if message and self.last_step < last_step:
+            self.training.once.warn(message)
+
+    def out_of_reach(self, advice: str, to_come: int = 0) -> str | None:
+        return self._rule.out_of_reach(len(self.values()) + to_come, "evaluations", advice)
+
+    def _count_misses(self) -> None:
+        endless = Patience(self.goal, None)  # A late improvement makes up for earlier misses.
+        for step, value in self.values().items():
+            endless.observe(step, value)
+        self._rule.progress = endless.progress
