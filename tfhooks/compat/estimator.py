@@ -52,12 +52,15 @@ def loss_reduction() -> str:
 
 
 def file_functions() -> dict[str, Any]:
-    """By name, the native functions behind `tf.io.gfile`, and the reader of checkpoints."""
+    """By name, the native functions behind `tf.io.gfile`."""
     from tensorflow.python.lib.io import file_io
 
     native = getattr(file_io, "_pywrap_file_io", None) or file_io.pywrap_tensorflow
-    public = {name: value for name, value in vars(native).items() if name[0].isupper()}
-    return {**public, "NewCheckpointReader": tf.train.NewCheckpointReader}
+    return {name: value for name, value in vars(native).items() if name[0].isupper()}
+
+
+def checkpoint_reader_class() -> type:
+    return tf.train.NewCheckpointReader.__globals__["CheckpointReader"]
 
 
 @contextlib.contextmanager

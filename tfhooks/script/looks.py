@@ -18,7 +18,7 @@ from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.estimator import file_functions
+from tfhooks.compat.estimator import checkpoint_reader_class, file_functions
 from tfhooks.core.patching import patched
 from tfhooks.files import absolute, exists, is_inside, names_in
 
@@ -31,7 +31,7 @@ _STARTS_A_PROCESS = "execv execve fork forkpty posix_spawn posix_spawnp system"
 FINDS, READS, CHANGES = "finds", "reads", "changes"
 _EFFECTS = {
     (FINDS,): "access lstat stat FileExists IsDirectory Stat",
-    (READS,): "listdir scandir GetChildren GetMatchingFiles NewCheckpointReader",
+    (READS,): "listdir scandir GetChildren GetMatchingFiles",
     (CHANGES,): "remove rmdir rmtree truncate unlink DeleteFile DeleteRecursively",
     (READS, CHANGES): "link CopyFile",
     (CHANGES, CHANGES): "rename replace RenameFile",
@@ -90,6 +90,7 @@ class Looks:
                 "__init__",
                 lambda _, path, *__, **___: self._check_opening(path, "w"),
             ),
+            (checkpoint_reader_class(), "__init__", lambda _, path: self._check_opening(path)),
             (subprocess.Popen, "__init__", lambda *_, **__: "started a process"),
             (threading.Thread, "start", _check_thread),
         ]:
@@ -135,9 +136,8 @@ class Looks:
             ):
                 return f'changed "{path}", which the training may read'
         if not is_inside(path, folder):
-            matches = "*" in path and fnmatch.fnmatch(
-                os.path.join(folder, "model.ckpt-0.index"), path
-            )
+            pattern = os.sep.join(path.split(os.sep)[: folder.count(os.sep) + 1])
+            matches = "*" in path and fnmatch.fnmatch(folder, pattern)
             return "looked into its model_dir" if matches else None
         name = path[len(folder) + 1 :].partition("/")[0]
         if effect == CHANGES and not _TRAININGS_OWN.search(name):

@@ -32,6 +32,7 @@ from tfhooks.files import (
 from tfhooks.writers.file import PART_BYTES, FileWriter, Sink
 
 _FIRST_LINE_BYTES = 1024
+_ZEROS = bytes(8)  # A power cut leaves these in a file, which `rewind` then mends.
 
 
 class TextWriter(FileWriter):
@@ -61,7 +62,8 @@ class TextWriter(FileWriter):
     def _inspect(self, file: BinaryIO) -> bytes:
         """Raises unless an existing file is in this format. Returns its torn last line, if any."""
         first_line = file.readline(_FIRST_LINE_BYTES)
-        if first_line.startswith(bytes(8)):  # A power cut did this, and resuming mends it.
+        file.seek(max(file.seek(0, io.SEEK_END) - len(_ZEROS), 0))
+        if first_line.startswith(_ZEROS) or file.read() == _ZEROS:
             return b""
         if first_line.strip():
             self._check_first_line(first_line)

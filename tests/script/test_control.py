@@ -13,6 +13,7 @@ from tests.cli.scripts import finish, logged, start, write_script
 from tests.instrumentation.test_instrument import mean_losses
 from tests.support.jobs import needs_input_checkpoints
 from tfhooks.cli import main
+from tfhooks.script import control
 
 # An evaluation's "miss" is the distance of its step from 4.
 MODEL = """
@@ -24,6 +25,8 @@ MODEL = """
 ONCE = """
     estimator.train(input_fn, max_steps=30)
     print(estimator.evaluate(input_fn, steps=1)["global_step"])"""
+SAVES_OFTEN = """tf.estimator.Estimator(
+    model_fn, config=tf.estimator.RunConfig('model', save_checkpoints_steps=2))"""
 
 
 def run(flags, lines, estimator="plain()"):
@@ -38,7 +41,7 @@ def best_step():
 
 @pytest.mark.parametrize("estimator", ["plain()", "on_tpu()"])
 def test_a_script_that_evaluates_once_stops_two_evaluations_after_its_best(estimator, capsys):
-    flags = "--simulate-tpu 2 --eval-every 2 --best miss --patience 2"
+    flags = "--simulate-tpu 2 --every 2 --eval-every 2 --best miss --patience 2"
     for _ in range(2):  # Started again, it stays stopped.
         assert run(flags, ONCE, estimator) == 0
         assert capsys.readouterr().out == "8\n"
@@ -50,38 +53,65 @@ def test_a_script_that_evaluates_once_stops_two_evaluations_after_its_best(estim
 def test_a_job_that_died_between_a_round_and_its_evaluation_ends_the_same_way():
     dies = """
         def evaluation():
-            assert not estimator.latest_checkpoint().endswith("-4")
+            if estimator.latest_checkpoint().endswith("-4"):
+                raise KeyboardInterrupt
             return input_fn({})
         estimator.train(input_fn, max_steps=30)
         estimator.evaluate(evaluation, steps=1)"""
     flags = "--eval-every 2 --best miss --patience 2"
-    with pytest.raises(AssertionError):
+    with pytest.raises(KeyboardInterrupt):
         run(flags, dies)
     run(flags, ONCE)
     assert list(logged("model", "eval/miss")) == [2, 4, 6, 8]
     assert best_step() == 4
 
 
-def test_a_scripts_own_rounds_do_no_more_work_after_the_stop():
+def test_a_scripts_own_rounds_train_no_more_after_the_stop_and_every_evaluation_is_real(log):
     rounds = """
-        for last in range(2, 100, 2):
+        for last in range(2, 9, 2):
             estimator.train(input_fn, max_steps=last)
-            assert estimator.evaluate(input_fn, steps=1)["global_step"] == min(last, 4)"""
+            estimator.evaluate(input_fn, steps=1)
+        test_set = lambda: input_fn({}).map(lambda x, y: (x, y + 1000))
+        assert estimator.evaluate(test_set, steps=1)["loss"] > 1e5"""
     assert run("--best eval/miss:max --patience 1", rounds) == 0
-    assert best_step() == 2
-    assert Path("model/tfhooks/records.jsonl").read_text().count("eval/miss") == 2
+    assert (best_step(), tf.train.load_variable("model", "global_step")) == (2, 4)
+    assert sum("Stopping early at step 4" in line for line in log) == 1
 
 
-def test_tensorflows_train_and_evaluate_stops_too():
+def test_no_stop_is_claimed_for_evaluations_after_the_training(log):
+    afterwards = """
+        estimator.train(input_fn, max_steps=10)
+        for step in (2, 4, 6, 10):
+            estimator.evaluate(input_fn, 1, checkpoint_path="model/model.ckpt-%d" % step)"""
+    assert run("--best miss:max --patience 1", afterwards, SAVES_OFTEN) == 0
+    assert best_step() == 10
+    assert not [line for line in log if "Stopping" in line]
+
+
+def test_a_script_that_waits_for_a_step_after_the_stop_is_ended_with_an_error(monkeypatch):
+    monkeypatch.setattr(control, "_LONGEST_SKIPPING_SECS", 0)
+    monkeypatch.setattr(control, "_MOST_SKIPPED_CALLS", 2)
+    waits = """
+        while estimator.train(input_fn, steps=2).evaluate(input_fn, 1)["global_step"] < 99:
+            pass"""
+    with pytest.raises(SystemExit, match="92"):
+        run("--best miss --patience 1", waits)
+
+
+def test_tensorflows_train_and_evaluate_stops_too_and_makes_its_final_export():
     specs = """
+        class Final(tf.estimator.Exporter):
+            name = "final"
+            def export(self, eval_result, is_the_final_export, **_):
+                if is_the_final_export:
+                    print(eval_result["global_step"], file=open("exported", "a"), flush=True)
         tf.estimator.train_and_evaluate(
             estimator,
             tf.estimator.TrainSpec(input_fn, 30),
-            tf.estimator.EvalSpec(input_fn, 1, throttle_secs=0))"""
-    config = "tf.estimator.RunConfig('model', save_checkpoints_steps=2, keep_checkpoint_max=1)"
-    run("--best miss --patience 1", specs, f"tf.estimator.Estimator(model_fn, config={config})")
+            tf.estimator.EvalSpec(input_fn, 1, exporters=[Final()], throttle_secs=0))"""
+    run("--best miss --patience 1", specs, SAVES_OFTEN)
     assert list(logged("model", "eval/miss")) == [2, 4, 6]
-    assert best_step() == 4
+    assert (best_step(), Path("exported").read_text()) == (4, "6\n")
 
 
 @pytest.mark.parametrize(
@@ -89,15 +119,46 @@ def test_tensorflows_train_and_evaluate_stops_too():
     [
         ("", "ended"),
         ("assert estimator.latest_checkpoint().endswith('-5')", "used its checkpoint"),
-        ("assert 'model.ckpt-5.index' in tf.gfile.ListDirectory('model')", "looked for its"),
-        ("assert 'model.ckpt-5.index' in os.listdir('model')", "looked for its"),
+        ("assert 'model.ckpt-5.index' in tf.gfile.ListDirectory('model')", "looked into"),
+        ("assert 'model.ckpt-5.index' in listdir('model')", "looked into"),
+        ("assert pathlib.Path('model/model.ckpt-5.index').exists()", "looked into"),
+        ("assert 'ckpt-5' in open('model/checkpoint').read()", "looked into"),
+        ("assert tf.gfile.Glob('*/model.ckpt-5.*')", "looked into"),
+        ("tf.train.NewCheckpointReader('model/model.ckpt-5')", "looked into"),
+        ("assert not os.system('test -e model/model.ckpt-5.index')", "started a process"),
+        ("subprocess.check_call(['test', '-e', 'model/model.ckpt-5.index'])", "started a process"),
+        ("os.rename('model', 'm'); os.rename('m', 'model')", "changed its model_dir"),
+        ("open('lines.txt', 'w').close()", "changed"),
     ],
 )
-def test_a_script_that_cannot_be_evaluated_trains_whole_and_is_told_why(then, reason, log):
-    lines = f"os.mkdir('model'); estimator.train(input_fn, max_steps=5); {then}"
+def test_a_script_that_could_see_the_pause_gets_its_whole_training_first(then, reason, log):
+    Path("lines.txt").write_text("a line\n" * 9)
+    lines = f"""
+        import pathlib, subprocess
+        from os import listdir
+        text = lambda: tf.data.TextLineDataset("lines.txt")
+        batches = lambda: tf.data.Dataset.zip((input_fn({{}}), text()))
+        estimator.train(lambda: batches().map(lambda batch, line: batch), max_steps=5)
+        {then}"""
     assert run("--eval-every 2", lines) == 0
     assert tf.train.latest_checkpoint("model").endswith("-5")
-    assert sum(f"cannot evaluate this script: it {reason}" in line for line in log) == 1
+    assert sum(f"cannot evaluate this script, because it {reason}" in line for line in log) == 1
+
+
+def test_a_script_may_write_its_evaluations_data_into_model_dir():
+    lines = """
+        estimator.train(input_fn, max_steps=4)
+        tf.io.TFRecordWriter("model/eval.tf_record").close()
+        assert os.path.isdir("model") and tf.gfile.Exists("model/eval.tf_record")
+        estimator.evaluate(input_fn, steps=1)"""
+    assert run("--eval-every 2", lines) == 0
+    assert list(logged("model", "eval/miss")) == [2, 4]
+
+
+def test_an_evaluation_that_fails_costs_no_training():
+    with pytest.raises(ZeroDivisionError):
+        run("--eval-every 2", "estimator.train(input_fn, max_steps=5).evaluate(lambda: 1 / 0)")
+    assert tf.train.latest_checkpoint("model").endswith("-5")
 
 
 def test_an_unknown_metric_lists_those_that_exist(capsys):
@@ -118,16 +179,16 @@ def test_save_on_sigterm_saves_the_step_and_ends_by_that_signal(estimator, runs)
     assert logged("model", "loss") == mean_losses(6, [6])
 
 
-@pytest.mark.parametrize("then", ["estimator.evaluate(chosen, steps=1)", "pass"])
-def test_training_that_is_put_off_reads_the_data_that_was_meant(then):
-    rebinds = f"""
+@pytest.mark.parametrize("estimator", ["plain()", "on_tpu()"])
+def test_a_paused_training_reads_the_data_that_it_was_given(estimator):
+    rebinds = """
         factor = 1
-        def chosen():
-            return input_fn({{}}).map(lambda x, y: (x, y * factor))
+        def chosen(params):
+            return input_fn(params).map(lambda x, y: (x, y * factor))
         estimator.train(chosen, max_steps=4)
         factor = 100
-        {then}"""
-    run("--every 2 --eval-every 2", rebinds)
+        estimator.evaluate(chosen, steps=1)"""
+    run("--simulate-tpu 2 --every 2 --eval-every 2", rebinds, estimator)
     assert logged("model", "loss") == mean_losses(4, [2, 4])
     assert all(loss > 1000 for loss in logged("model", "eval/loss").values())
 
@@ -144,7 +205,7 @@ def test_training_that_is_put_off_reads_the_data_that_was_meant(then):
 )
 def test_rounds_go_on_in_the_input_however_it_is_read(arguments):
     lines = f"estimator.train({arguments}, max_steps=6); estimator.evaluate(input_fn, steps=1)"
-    run("--eval-every 2", lines)
+    run("--every 2 --eval-every 2", lines)
     assert logged("model", "loss") == mean_losses(6, [2, 4, 6])
 
 
