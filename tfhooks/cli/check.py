@@ -8,11 +8,11 @@ from typing import List, Optional
 from tfhooks.check.findings import Call, Finding
 from tfhooks.check.hooks import HookInspection
 from tfhooks.check.job import find_faults
-from tfhooks.compat.estimator import is_tpu_estimator, uses_tpu
 from tfhooks.compat.calls import TRAIN
-from tfhooks.job.job import job_of
+from tfhooks.compat.estimator import is_tpu_estimator, uses_tpu
 from tfhooks.compat.xla import can_compile
 from tfhooks.core.hardware import device_named
+from tfhooks.job.job import job_of
 from tfhooks.script.errors import CommandError, refusing
 from tfhooks.script.examination import MODE_NAMES, Examination
 

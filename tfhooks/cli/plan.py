@@ -7,8 +7,8 @@ import json
 
 from tfhooks.check.findings import Call
 from tfhooks.check.memory import memory_of
-from tfhooks.compat.estimator import build_training_graph
 from tfhooks.compat.calls import TRAIN
+from tfhooks.compat.estimator import build_training_graph
 from tfhooks.core.hardware import device_named
 from tfhooks.cost.memory import StepMemory
 from tfhooks.cost.memory_report import as_json, details, summary

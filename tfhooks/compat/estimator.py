@@ -51,18 +51,6 @@ def loss_reduction() -> str:
     return estimator._get_loss_reduce_op_for_reporting().name.lower()
 
 
-def file_functions() -> dict[str, Any]:
-    """By name, the native functions behind `tf.io.gfile`."""
-    from tensorflow.python.lib.io import file_io
-
-    native = getattr(file_io, "_pywrap_file_io", None) or file_io.pywrap_tensorflow
-    return {name: value for name, value in vars(native).items() if name[0].isupper()}
-
-
-def checkpoint_reader_class() -> type:
-    return tf.train.NewCheckpointReader.__globals__["CheckpointReader"]
-
-
 @contextlib.contextmanager
 def model_fn_wrapped(estimator: Any, wrap: Callable[[ModelFn], ModelFn]) -> Iterator[None]:
     """The Estimator calls `wrap(model_fn)` in place of the `model_fn` that it was made with."""

@@ -1,4 +1,4 @@
-"""Sends what is written through `tf.io.gfile` and `TFRecordWriter` to a scratch folder."""
+"""The native functions behind `tf.io.gfile`, and a way to divert what they write."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from tensorflow.python.lib.io import file_io
 from tfhooks.core.patching import patched
 
 # Every function of gfile ends in this module, however the script has imported it.
-_C = getattr(file_io, "_pywrap_file_io", None) or file_io.pywrap_tensorflow
+NATIVE = getattr(file_io, "_pywrap_file_io", None) or file_io.pywrap_tensorflow
+CheckpointReader = tf.train.NewCheckpointReader.__globals__["CheckpointReader"]
 _SKIPPED = ("CreateDir", "RecursivelyCreateDir", "DeleteFile", "DeleteRecursively")
 
 
@@ -23,7 +24,7 @@ def writes_diverted(applies: Callable[[str], bool], scratch: str) -> ContextMana
     A file that has been written can be read back under its own name. Deleting does nothing.
     """
     real_open, real_records = file_io.FileIO.__init__, tf.io.TFRecordWriter.__init__
-    real_exists, real_copy = _C.FileExists, _C.CopyFile
+    real_exists, real_copy = NATIVE.FileExists, NATIVE.CopyFile
 
     def is_kept(path: Any) -> bool:
         return applies(os.fsdecode(path))
@@ -53,8 +54,8 @@ def writes_diverted(applies: Callable[[str], bool], scratch: str) -> ContextMana
     return patched(
         (file_io.FileIO, "__init__", open_file),
         (tf.io.TFRecordWriter, "__init__", open_records),
-        (_C, "FileExists", lambda path: real_exists(for_reading(path))),
-        (_C, "CopyFile", functools.partial(transfer, real_copy)),
-        (_C, "RenameFile", functools.partial(transfer, _C.RenameFile)),
-        *((_C, name, functools.partial(skip, getattr(_C, name))) for name in _SKIPPED),
+        (NATIVE, "FileExists", lambda path: real_exists(for_reading(path))),
+        (NATIVE, "CopyFile", functools.partial(transfer, real_copy)),
+        (NATIVE, "RenameFile", functools.partial(transfer, NATIVE.RenameFile)),
+        *((NATIVE, name, functools.partial(skip, getattr(NATIVE, name))) for name in _SKIPPED),
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import mmap
 import time
 from typing import Any, Mapping
 
@@ -22,14 +21,7 @@ class Process:
 
     def __init__(self) -> None:
         self._began_at: float | None = time.perf_counter()
-        self._has_trained = mmap.mmap(-1, 1)  # Shared with the processes that a script forks.
-
-    @property
-    def has_trained(self) -> bool:
-        return bool(self._has_trained[0])
-
-    def note_training(self) -> None:
-        self._has_trained[0] = 1
+        self.has_trained = False
 
     def note_model_fn(self, current: Training, mode: str) -> None:
         """A graph is being built, so the time from now on is this model's and no other's."""

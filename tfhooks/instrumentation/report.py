@@ -67,7 +67,7 @@ def for_training(job: Job, call: Call, options: Options) -> Any:
         for name, wanted in options.scalars.items()
     }
     tokens = options.tokens and _requested(job, options, token_counts, options.tokens, call.inputs)
-    options.process.note_training()
+    options.process.has_trained = True
     try:
         found = {name: value for name, value in scalars.items() if value is not None}
         return _with_rows(Takeover(job, call.spec, options), call, found, tokens)

@@ -14,8 +14,8 @@ import traceback
 from typing import Any, Callable, ContextManager, Generic, Iterator, NoReturn, TypeVar
 
 from tfhooks.check.findings import Call
-from tfhooks.compat.estimator import DEFAULT_CORES, model_dir_moved, uses_tpu
 from tfhooks.compat.calls import EVAL, PREDICT, TRAIN, running_eval_spec
+from tfhooks.compat.estimator import DEFAULT_CORES, model_dir_moved, uses_tpu
 from tfhooks.compat.simulation import usual_tpu
 from tfhooks.core.patching import patched
 from tfhooks.graph.places import place_in

@@ -14,11 +14,12 @@ import subprocess
 import sys
 import threading
 import time
+from multiprocessing.connection import Connection
 from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.estimator import checkpoint_reader_class, file_functions
+from tfhooks.compat.file_io import NATIVE, CheckpointReader
 from tfhooks.core.patching import patched
 from tfhooks.files import absolute, exists, is_inside, names_in
 
@@ -61,7 +62,7 @@ class Looks:
             self._thread = None  # A module that was imported meanwhile may keep a replacement.
 
     def _patches(self) -> Iterator[tuple[Any, str, Any]]:
-        functions = {**vars(os), "rmtree": shutil.rmtree, **file_functions()}
+        functions = {**vars(NATIVE), **vars(os), "rmtree": shutil.rmtree}
         checks: dict[Any, Callable[..., str | None]] = {
             functions[name]: functools.partial(self._check_paths, effects)
             for effects, names in _EFFECTS.items()
@@ -90,8 +91,9 @@ class Looks:
                 "__init__",
                 lambda _, path, *__, **___: self._check_opening(path, "w"),
             ),
-            (checkpoint_reader_class(), "__init__", lambda _, path: self._check_opening(path)),
+            (CheckpointReader, "__init__", lambda _, path: self._check_opening(path)),
             (subprocess.Popen, "__init__", lambda *_, **__: "started a process"),
+            (Connection, "_send_bytes", lambda *_: "sent a message to another process"),
             (threading.Thread, "start", _check_thread),
         ]:
             call = functools.partial(self._call, getattr(kind, method), check)

@@ -22,7 +22,7 @@ from tfhooks.files import OUR_FOLDER, require_writable
 from tfhooks.hooks.stall import StallHook
 from tfhooks.hooks.timeline import TimelineHook
 from tfhooks.hooks.xprof import XProfHook
-from tfhooks.instrumentation.options import Options, Process
+from tfhooks.instrumentation.options import Options
 from tfhooks.instrumentation.values import RequestError
 from tfhooks.instrumentation.wrapper import wrap
 from tfhooks.job.job import current_job
@@ -82,7 +82,7 @@ class Watcher:
 
     @property
     def has_trained(self) -> bool:
-        return self._options.process.has_trained
+        return any(training.run.rounds for training in all_trainings())
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -101,7 +101,6 @@ class Watcher:
         """Forgets what has been trained so far. A forked child reports only its own trainings."""
         forget_trainings()
         self._control.start_afresh()
-        self._options = dataclasses.replace(self._options, process=Process())
 
     def script_has(self, how: str | None) -> None:
         """Called after the script's last line, or with None if it was interrupted."""
