@@ -129,8 +129,7 @@ def test_an_input_that_ends_ends_a_job_with_a_stock_hook_quietly():
 @needs_input_checkpoints
 def test_a_checkpointed_input_goes_on_across_rounds():
     records = Recorder()
-    watched = tfhooks.instrument(stock_model(), every_n_steps=3, writers=records)
-    estimator = make_estimator("plain", "m", watched)
+    estimator = make_estimator("plain", "m", tfhooks.instrument(stock_model(), writers=records))
     hooks = [tf.data.experimental.CheckpointInputPipelineHook(estimator)]
     rounds = {"max_steps": 6, "eval_every_n_steps": 3, "eval_steps": 1, "hooks": hooks}
     tfhooks.train_and_evaluate(estimator, batches, batches, **rounds)

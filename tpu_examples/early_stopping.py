@@ -10,7 +10,6 @@ import tensorflow.compat.v1 as tf
 
 import tfhooks
 
-# Each round starts the input afresh, so a round is a whole number of epochs.
 ROUND_STEPS = 4 * digits.TRAIN_EXAMPLES // digits.BATCH_SIZE
 
 

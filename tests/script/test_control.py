@@ -41,7 +41,7 @@ def best_step():
 
 @pytest.mark.parametrize("estimator", ["plain()", "on_tpu()"])
 def test_a_script_that_evaluates_once_stops_two_evaluations_after_its_best(estimator, capsys):
-    flags = "--simulate-tpu 2 --every 2 --eval-every 2 --best miss --patience 2"
+    flags = "--simulate-tpu 2 --eval-every 2 --best miss --patience 2"
     for _ in range(2):  # Started again, it stays stopped.
         assert run(flags, ONCE, estimator) == 0
         assert capsys.readouterr().out == "8\n"
@@ -188,7 +188,7 @@ def test_a_paused_training_reads_the_data_that_it_was_given(estimator):
         estimator.train(chosen, max_steps=4)
         factor = 100
         estimator.evaluate(chosen, steps=1)"""
-    run("--simulate-tpu 2 --every 2 --eval-every 2", rebinds, estimator)
+    run("--simulate-tpu 2 --eval-every 2", rebinds, estimator)
     assert logged("model", "loss") == mean_losses(4, [2, 4])
     assert all(loss > 1000 for loss in logged("model", "eval/loss").values())
 
@@ -205,7 +205,7 @@ def test_a_paused_training_reads_the_data_that_it_was_given(estimator):
 )
 def test_rounds_go_on_in_the_input_however_it_is_read(arguments):
     lines = f"estimator.train({arguments}, max_steps=6); estimator.evaluate(input_fn, steps=1)"
-    run("--every 2 --eval-every 2", lines)
+    run("--eval-every 2", lines)
     assert logged("model", "loss") == mean_losses(6, [2, 4, 6])
 
 

@@ -13,6 +13,7 @@ from tfhooks.core.window import Window
 from tfhooks.hooks.reporting import ReportingHook
 from tfhooks.host_call.builder import NO_TRAIN_OP, HostCallBuilder
 from tfhooks.host_call.transport import Transport
+from tfhooks.job.events import Event
 from tfhooks.writers.base import Writer, Writers
 from tfhooks.writers.tensorboard import TensorBoardWriter
 
@@ -40,6 +41,11 @@ class LoggingHook(ReportingHook):
         writers: Writers = None,
     ) -> None:
         super().__init__(metrics, every_n_steps, every_n_secs, writers)
+
+    def begin(self) -> None:
+        super().begin()
+        # A window ends with each round on a TPU, so the records are the same only if it does here.
+        self._job.events.subscribe(Event.ROUND_ENDED, self._on_last_row)
 
     def _find_transport(self) -> Transport:
         job, wants_the_loss = self._job, self._metrics is None and self._tensors is None

@@ -11,6 +11,7 @@ from tfhooks.core.arguments import positive_number, whole_number
 from tfhooks.core.budget import ANOTHER_JOB, EVALUATION, STARTUP
 from tfhooks.core.cadence import Cadence
 from tfhooks.core.hardware import peak_flops_of
+from tfhooks.core.log import Once
 from tfhooks.core.records import check_name
 from tfhooks.job.training import Training, all_trainings
 from tfhooks.writers.base import Writer, distinct
@@ -22,6 +23,7 @@ class Process:
     def __init__(self) -> None:
         self._began_at: float | None = time.perf_counter()
         self.has_trained = False
+        self.once = Once()  # For what is true of the `model_fn`, whichever folder it trains in.
 
     def note_model_fn(self, current: Training, mode: str) -> None:
         """A graph is being built, so the time from now on is this model's and no other's."""

@@ -109,7 +109,7 @@ class Takeover:
         return self.obstacle(value) is not None or _is_costly(needed_by([value], self.step_ops))
 
     def leave_out(self, what: str, why: str) -> None:
-        self.job.once.warn(f"{what} {why}, so it is left out on a TPU.")
+        self.options.process.once.warn(f"{what} {why}, so it is left out on a TPU.")
 
 
 class Sampler(ReportingHook):

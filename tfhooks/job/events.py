@@ -23,6 +23,7 @@ class Event(enum.Enum):
     AFTER_SAVE = "It has been written."
     PAUSED = "The steps wait for a save or an evaluation. Its part of the budget is the argument."
     RESUMED = "That pause is over."
+    ROUND_ENDED = "The steps wait for an evaluation, for which a TPU's session would close."
     CLOSING = "A session is about to close, and can still run ops. Another may replace it."
     TOLD_TO_END = "The process is about to exit. This comes on another thread."
 

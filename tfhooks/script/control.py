@@ -185,7 +185,7 @@ class Control:
         training = training_in(estimator.model_dir)
         if afresh or training not in self._boards:
             with refusing(OSError, ValueError):
-                self._boards[training] = Scoreboard(training, self._goal, self._patience)
+                self._boards[training] = Scoreboard(estimator.model_dir, self._goal, self._patience)
         return self._boards[training]
 
     def _evaluate(self, call: Call, checkpoint: str | None) -> Any:

@@ -72,7 +72,7 @@ def train_and_evaluate(
     passes(estimator.model_dir)
     skip_damaged_checkpoints(estimator.model_dir)
     training.start()
-    board = Scoreboard(training, goal, patience)
+    board = Scoreboard(estimator.model_dir, goal, patience)
     board.warn_if_out_of_reach(every, max_steps, "lower eval_every_n_steps")
     rounds = Rounds(estimator, every, board)
 

@@ -15,6 +15,7 @@ from tfhooks.compat.pausing import PausableSession
 from tfhooks.compat.tpu import loop_length_variable
 from tfhooks.core.budget import EVALUATION
 from tfhooks.hooks.base import Hook
+from tfhooks.job.events import Event
 from tfhooks.job.job import keep_track
 from tfhooks.stopping.input_position import InputPosition
 from tfhooks.stopping.scoreboard import Scoreboard
@@ -130,6 +131,8 @@ class Rounds(Hook):
         if self._pausable is None or not self.is_paused:
             return
         with self._aborted_by_an_error(), self.graph.as_default():
+            if not self._job.tpu:
+                self._job.events.emit(Event.ROUND_ENDED)
             save_now(self._job.savers[0], self._session, self._step())
             if self._job.tpu:
                 self._input.save(self._session)

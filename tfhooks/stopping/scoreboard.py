@@ -7,7 +7,7 @@ import os
 import time
 
 from tfhooks.core.records import Record, Values, eval_name
-from tfhooks.job.training import Training
+from tfhooks.job.training import training_in
 from tfhooks.stopping.best import Best, BestFolder
 from tfhooks.stopping.patience import Goal, Patience
 
@@ -15,11 +15,11 @@ from tfhooks.stopping.patience import Goal, Patience
 class Scoreboard:
     """Make one after each `Training.start`. With no `goal`, it only keeps the history."""
 
-    def __init__(self, training: Training, goal: Goal | None, patience: int | None) -> None:
-        self.training, self.goal = training, goal or Goal("loss", "min")
+    def __init__(self, model_dir: str, goal: Goal | None, patience: int | None) -> None:
+        self.training, self.goal = training_in(model_dir), goal or Goal("loss", "min")
         self._rule = Patience(self.goal, patience)
-        folder = os.path.join(training.model_dir or "", "export", "best")
-        self._folder = BestFolder(folder, goal, training) if goal else None
+        folder = os.path.join(model_dir, "export", "best")
+        self._folder = BestFolder(folder, goal, self.training) if goal else None
         self._count_misses()
 
     @property
