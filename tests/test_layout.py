@@ -19,7 +19,7 @@ LAYERS = [
     {"report"},
     {"job"},
     {"host_call"},
-    {"profiling"},
+    {"profiling", "diagnosis"},
     {"hooks", "debug", "keras"},
     {"instrumentation", "stopping", "simulator"},
     {"check", "testing"},

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tfhooks.cost import count_estimator_flops, count_flops
     from tfhooks.cost.memory import estimate_memory
     from tfhooks.cost.rules import register_flop_rule
+    from tfhooks.diagnosis.rule import Rule
     from tfhooks.hooks.logging import LoggingHook
     from tfhooks.hooks.nan_guard import NanGuardHook, NonFiniteError
     from tfhooks.hooks.progress_bar import ProgressBarHook
@@ -50,6 +51,7 @@ _HOMES = {
     "NonFiniteError": "hooks.nan_guard",
     "ProgressBarHook": "hooks.progress_bar",
     "Record": "core.records",
+    "Rule": "diagnosis.rule",
     "StallHook": "hooks.stall",
     "TensorBoardWriter": "writers.tensorboard",
     "ThroughputHook": "hooks.throughput",

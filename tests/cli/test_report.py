@@ -50,7 +50,7 @@ def test_a_run_with_no_flags_leaves_a_report_also_while_it_runs(capsys, log, mon
     stored = Path("model/tfhooks/run.json").read_text()
     assert "hunter2" not in stored
     assert "not-for-the-file" not in stored
-    assert set(json.loads(stored)) == set(json.loads(SAMPLE.read_text()))
+    assert set(json.loads(stored)) == {*json.loads(SAMPLE.read_text()), "findings"}
     [run] = json.loads(report(capsys, "--json", "model"))
     assert run["command"][1:] == ["--api_key", "***", "--db=sql://***@host", "--max_tokens=9"]
     mean = sum(step.loss for step in numpy_steps(5).values()) / 5

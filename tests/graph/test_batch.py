@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 import tfhooks
 from tests.instrumentation.stock_model import batches, make_estimator, stock_model
 from tests.support.regression import BATCH
-from tfhooks.check.findings import Call
+from tfhooks.check.call import Call
 from tfhooks.check.memory import memory_of
 from tfhooks.compat.estimator import build_training_graph
 from tfhooks.core.hardware import device_named

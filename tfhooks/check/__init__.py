@@ -2,5 +2,4 @@
 
 `inspection` looks at the input and the spec while the graph is built, `hooks` at what the hooks
 would fetch, `divergence` at the updates, `xla` at the device loop, and `memory` at its size.
-`findings` traces each problem to the user's line.
 """

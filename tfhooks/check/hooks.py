@@ -13,7 +13,6 @@ from typing import Any, ContextManager, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.check.findings import Finding
 from tfhooks.compat.graphs import is_outermost
 from tfhooks.compat.hooks import logging_settings
 from tfhooks.core.patching import patched
@@ -21,6 +20,7 @@ from tfhooks.graph.places import Place, place_in, place_of
 from tfhooks.graph.tensors import is_scalar, named, plain_name
 from tfhooks.host_call.builder import HostCallBuilder, transport_of
 from tfhooks.job.job import job_of
+from tfhooks.report.findings import Finding
 
 RUN_FIXES_IT = "Or start the script with `tfhooks run`, which does that for you."
 

@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 
-from tfhooks.check.findings import Call, Finding
+from tfhooks.check.call import Call
 from tfhooks.check.hooks import RUN_FIXES_IT, HookInspection
 from tfhooks.compat.calls import EVAL, PREDICT, TRAIN
 from tfhooks.compat.estimator import is_tpu_spec, with_arguments_of
@@ -16,6 +16,7 @@ from tfhooks.compat.graphs import is_outermost
 from tfhooks.graph.places import place_in, place_of
 from tfhooks.graph.tensors import plain_name
 from tfhooks.job.job import job_of
+from tfhooks.report.findings import Finding
 
 SUMMARY_FIX = "Add the value to a tfhooks.HostCallBuilder, and pass that as the host_call."
 _HOOKS_FIELDS = {TRAIN: "training_hooks", EVAL: "evaluation_hooks", PREDICT: "prediction_hooks"}

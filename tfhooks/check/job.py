@@ -6,9 +6,9 @@ import re
 import traceback
 from typing import Iterator
 
+from tfhooks.check.call import Call
 from tfhooks.check.computation import Computation
 from tfhooks.check.divergence import unshared_updates
-from tfhooks.check.findings import Call, Finding
 from tfhooks.check.hooks import HookInspection
 from tfhooks.check.inspection import SUMMARY_FIX, Inspection, has_broadcast_input
 from tfhooks.check.memory import too_large
@@ -17,6 +17,7 @@ from tfhooks.compat.calls import TRAIN
 from tfhooks.compat.estimator import build_graph, kept_off_the_tpu, model_fn_wrapped
 from tfhooks.core.hardware import Device
 from tfhooks.graph.places import Place, place_in, place_of
+from tfhooks.report.findings import Finding
 
 # Each entry is a pattern for XLA's "<op type>: <reason>", what that means, and the fix. Where a
 # line of the script has several problems, only the earliest entry is reported.

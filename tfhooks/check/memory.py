@@ -6,11 +6,12 @@ from typing import Iterator
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.check.findings import Call, Finding
+from tfhooks.check.call import Call
 from tfhooks.compat.estimator import train_batch_size
 from tfhooks.core.hardware import Device, device_named
 from tfhooks.cost.memory import StepMemory
 from tfhooks.cost.memory_report import in_gib
+from tfhooks.report.findings import Finding
 
 
 def memory_of(call: Call, graph: tf.Graph, batch_size: int | None = None) -> StepMemory:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 from typing import List, Optional
 
-from tfhooks.check.findings import Call, Finding
+from tfhooks.check.call import Call
 from tfhooks.check.hooks import HookInspection
 from tfhooks.check.job import find_faults
 from tfhooks.compat.calls import TRAIN
@@ -13,6 +14,7 @@ from tfhooks.compat.estimator import is_tpu_estimator, uses_tpu
 from tfhooks.compat.xla import can_compile
 from tfhooks.core.hardware import device_named
 from tfhooks.job.job import job_of
+from tfhooks.report.findings import Finding
 from tfhooks.script.errors import CommandError, refusing
 from tfhooks.script.examination import MODE_NAMES, Examination
 
@@ -48,7 +50,7 @@ def _conclude(done: Examination[Findings], cores: int) -> int:
             findings.setdefault(finding, mode)
     for finding, mode in findings.items():
         where = "" if mode == TRAIN else f"In {MODE_NAMES[mode]}: "
-        print(finding._replace(problem=where + finding.problem), end="\n\n")
+        print(dataclasses.replace(finding, problem=where + finding.problem), end="\n\n")
 
     if findings:
         print(f"{len(findings)} problem{'s' * (len(findings) > 1)} would show on a TPU.")

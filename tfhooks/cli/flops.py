@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from tfhooks.check.findings import Call
+from tfhooks.check.call import Call
 from tfhooks.compat.calls import TRAIN
 from tfhooks.cost import count_estimator_flops
 from tfhooks.cost.report import FlopReport, as_json

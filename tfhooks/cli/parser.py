@@ -72,6 +72,7 @@ def _add_run(commands: Any) -> None:
         help="also this tensor, or the last scalar made on FILE.py:LINE; may be repeated",
     )
     add("--grad-norm", action="store_true", help="the gradients' L2 norm, before clipping")
+    add("--ignore", action="append", default=[], metavar="KIND", help="no findings of this kind")
     add("--tokens", metavar="FEATURE", help="tokens_per_sec and padding, by its non-zero entries")
     add("--device", metavar="NAME", help='such as "v3-8" or "8xA100", for FLOPs and mfu')
     add("--steps-per-epoch", type=_positive, metavar="N", help="for epochs and their times")
@@ -100,6 +101,7 @@ def _add_run(commands: Any) -> None:
     add = parser.add_argument_group("your own, made by calling NAME; may be repeated").add_argument
     for flag, what in [
         ("--hook", "a SessionRunHook"),
+        ("--rule", "a tfhooks.Rule, for a kind of finding"),
         ("--writer", "a function of (step, values)"),
     ]:
         add(flag, action="append", default=[], metavar="MODULE:NAME", help=what)

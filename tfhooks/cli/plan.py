@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from tfhooks.check.findings import Call
+from tfhooks.check.call import Call
 from tfhooks.check.memory import memory_of
 from tfhooks.compat.calls import TRAIN
 from tfhooks.compat.estimator import build_training_graph

@@ -58,6 +58,7 @@ def _resolve(arguments: argparse.Namespace) -> None:
     with refusing(ValueError, prefix="--scalar: "):
         arguments.scalar = _scalars(arguments.scalar)
     arguments.hook = [Plugin("hook", each, arguments.script) for each in arguments.hook]
+    arguments.rule = [Plugin("rule", each, arguments.script) for each in arguments.rule]
     arguments.writer = [Plugin("writer", each, arguments.script) for each in arguments.writer]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from tfhooks.compat.calls import EVAL, TRAIN
 from tfhooks.core.arguments import positive_number, whole_number
@@ -13,6 +13,8 @@ from tfhooks.core.cadence import Cadence
 from tfhooks.core.hardware import peak_flops_of
 from tfhooks.core.log import Once
 from tfhooks.core.records import check_name
+from tfhooks.diagnosis.kinds import check_rule
+from tfhooks.diagnosis.rule import Rule
 from tfhooks.job.training import Training, all_trainings
 from tfhooks.writers.base import Writer, distinct
 
@@ -59,6 +61,8 @@ class Options:
     steps_per_epoch: float | None = None
     total_steps: int | None = None
     save_on_sigterm: bool = False
+    rules: Sequence[type[Rule]] = ()
+    ignore: Sequence[str] = ()
     process: Process = dataclasses.field(default_factory=Process)
 
     def __post_init__(self) -> None:
@@ -79,6 +83,8 @@ class Options:
             )
         for name in self.scalars:
             check_name(name)
+        for rule in self.rules:
+            check_rule(rule)
 
     @property
     def cadence(self) -> dict[str, Any]:
@@ -86,13 +92,15 @@ class Options:
 
     def around(self, inner: Options) -> Options:
         """For a `model_fn` that is instrumented twice: all that either asks for, once."""
-        merged = {"writers", "scalars", "process", *self.cadence}
+        merged = {"writers", "scalars", "rules", "ignore", "process", *self.cadence}
         others = [field.name for field in dataclasses.fields(self) if field.name not in merged]
         has_cadence = self.every_n_steps or self.every_n_secs
         return dataclasses.replace(
             self,
             writers=distinct([*self.writers, *inner.writers]),
             scalars={**inner.scalars, **self.scalars},
+            rules=[*self.rules, *inner.rules],
+            ignore=[*self.ignore, *inner.ignore],
             **{name: getattr(self, name) or getattr(inner, name) for name in others},
             **(self if has_cadence else inner).cadence,
         )

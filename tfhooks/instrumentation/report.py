@@ -9,6 +9,9 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.estimator import is_tpu_spec, loss_reduction
 from tfhooks.core.log import stderr_is_a_terminal
+from tfhooks.diagnosis.hook import RulesHook
+from tfhooks.diagnosis.kinds import rules_for
+from tfhooks.diagnosis.rule import Model
 from tfhooks.files import RECORDS_FILE
 from tfhooks.graph.gradients import Updates
 from tfhooks.graph.tensors import is_scalar
@@ -56,7 +59,7 @@ class Call(NamedTuple):
 
 def for_evaluation(job: Job, call: Call, options: Options) -> Any:
     options = _with_own_records(call, options)
-    hooks = (*call.spec.evaluation_hooks, EvaluationRecordHook(options))
+    hooks = (*call.spec.evaluation_hooks, EvaluationRecordHook(options), _rules(job, call, options))
     return call.spec._replace(evaluation_hooks=hooks)
 
 
@@ -68,9 +71,10 @@ def for_training(job: Job, call: Call, options: Options) -> Any:
     }
     tokens = options.tokens and _requested(job, options, token_counts, options.tokens, call.inputs)
     options.process.has_trained = True
+    rules = _rules(job, call, options)
     try:
         found = {name: value for name, value in scalars.items() if value is not None}
-        return _with_rows(Takeover(job, call.spec, options), call, found, tokens)
+        return _with_rows(Takeover(job, call.spec, options), call, found, tokens, rules)
     except Exception as error:  # A model_fn that works without tfhooks must also work with it.
         job.once.warn(
             "Only the Estimator's own loss and the rate are reported, from each run of the "
@@ -80,9 +84,15 @@ def for_training(job: Job, call: Call, options: Options) -> Any:
             LoggingHook(writers=options.writers, **options.cadence),
             CountingThroughputHook(None, Batch(job.global_batch), options),
             RunBudgetHook(None, options),
+            rules,
             *[SaveOnSigterm()] * options.save_on_sigterm,
         ]
         return call.spec._replace(training_hooks=(*call.spec.training_hooks, *hooks))
+
+
+def _rules(job: Job, call: Call, options: Options) -> RulesHook:
+    rules = rules_for(options.rules, options.ignore, options.process.once)
+    return RulesHook(rules, Model(call.spec, call.inputs, call.updates, job))
 
 
 def _with_own_records(call: Call, options: Options) -> Options:
@@ -106,7 +116,9 @@ def _requested(
         return None
 
 
-def _with_rows(takeover: Takeover, call: Call, scalars: dict[str, Any], tokens: Any) -> Any:
+def _with_rows(
+    takeover: Takeover, call: Call, scalars: dict[str, Any], tokens: Any, rules: RulesHook
+) -> Any:
     job, spec, options = takeover.job, call.spec, takeover.options
     if takeover.on_tpu and job.tpu is None:
         raise NotImplementedError("On a TPU, only TPUEstimator has a host_call.")
@@ -139,6 +151,7 @@ def _with_rows(takeover: Takeover, call: Call, scalars: dict[str, Any], tokens: 
         CountingThroughputHook(metrics, batch, options, set(takeover.reported)),
         RunBudgetHook(metrics, options),
         *takeover.hooks,
+        rules,
     ]
     if options.nan_guard:
         hooks.append(NanGuardHook(metrics))

@@ -8,6 +8,7 @@ from typing import Any, Mapping, Sequence
 
 from tfhooks.compat.calls import EVAL, TRAIN
 from tfhooks.compat.estimator import ModelFn, argument_names, is_training_spec, with_arguments_of
+from tfhooks.diagnosis.rule import Rule
 from tfhooks.graph.gradients import Updates
 from tfhooks.instrumentation.options import Options
 from tfhooks.instrumentation.report import Call, for_evaluation, for_training
@@ -38,6 +39,8 @@ def instrument(
     steps_per_epoch: float | None = None,
     total_steps: int | None = None,
     save_on_sigterm: bool = False,
+    ignore: str | Sequence[str] = (),
+    rules: Sequence[type[Rule]] = (),
 ) -> ModelFn:
     """A `model_fn` that reports its loss, learning rate, throughput, time budget and evaluations.
 
@@ -61,6 +64,8 @@ def instrument(
         steps_per_epoch: For `epoch` and each epoch's time.
         total_steps: Where a job that trains in rounds ends, for `eta_secs` and the bar.
         save_on_sigterm: On SIGTERM, end the step or loop and save before ending by that signal.
+        ignore: The kinds of finding not to look for.
+        rules: Subclasses of `Rule`, for kinds of finding of your own.
 
     Example:
         model_fn = tfhooks.instrument(model_fn, every_n_steps=50, scalars={"lr": "learning_rate"})
@@ -81,6 +86,8 @@ def instrument(
         steps_per_epoch=steps_per_epoch,
         total_steps=total_steps,
         save_on_sigterm=save_on_sigterm,
+        ignore=[ignore] if isinstance(ignore, str) else list(ignore),
+        rules=list(rules),
     )
     return wrap(model_fn, options)
 

@@ -21,10 +21,13 @@ from tfhooks.cost.count import count_flops
 from tfhooks.cost.report import layers_of
 from tfhooks.cost.rules import is_product_type
 from tfhooks.files import load_json, load_own_json, store_json
+from tfhooks.job.findings import Findings
 from tfhooks.report.runs import (
     HIDDEN,
+    LATER_FIELDS,
     RUN_FIELDS,
     RUN_FILE,
+    findings_in,
     hidden_in,
     is_secret,
     spent_in,
@@ -51,6 +54,7 @@ class RunFile(Writer):
 
     def __init__(self, model_dir: str | None, budget: TimeBudget) -> None:
         self._model_dir, self._budget = model_dir, budget
+        self.findings = Findings()
         self.rounds = self.step = self.passes = 0
         self.is_training = False
         self._before = self.spent = Spent({})
@@ -81,11 +85,12 @@ class RunFile(Writer):
         )
         path = os.path.join(self._model_dir, RUN_FILE)
         try:
-            earlier = load_own_json(path, RUN_FIELDS)
+            earlier = load_own_json(path, RUN_FIELDS, LATER_FIELDS)
         except (OSError, ValueError, tf.errors.OpError) as error:
             logger.warning("%s It is left as it is.", error)
         else:
             self._path, self._before = path, spent_in(earlier) if earlier else self._before
+            self.findings.take_over(findings_in(earlier or {}))
 
     def take_reading(self) -> None:
         """Call it on the training thread."""
@@ -127,6 +132,7 @@ class RunFile(Writer):
             "time": {part: max(each, 0.0) for part, each in by_part(total.secs).items()},
             "hooks": {name: each for name, each in by_hook(total.secs).items() if each > 0},
             "counts": {name: count for name, count in total.counts.items() if count},
+            "findings": [finding.as_json() for finding in self.findings],
         }
 
     def _count_layers(self, graph: tf.Graph) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import time
@@ -18,6 +19,7 @@ from tfhooks.core.records import Record
 from tfhooks.files import OUR_FOLDER, absolute, as_path, free_name, move, names_in
 from tfhooks.job.resume_file import ResumeFile
 from tfhooks.job.run_file import RunFile
+from tfhooks.report.findings import Finding
 from tfhooks.writers.base import Model, Writer, distinct
 from tfhooks.writers.jsonl import JsonlWriter
 from tfhooks.writers.reading import read_records
@@ -37,6 +39,7 @@ class Training:
         budget: The time of this process's sessions, and of all that came between them.
         resume: What the next start must know.
         run: What ran and what it cost. Only an instrumented model has it written.
+            It holds the `findings`, which are stored with it.
     """
 
     def __init__(self, model_dir: str | None) -> None:
@@ -81,6 +84,7 @@ class Training:
         elif self._went_on_from is None:
             self._went_on_from = step
         self.resume.drop_windows_after(step)
+        self.run.findings.drop_after(step)
         self._step = step
 
     def reached(self, step: int) -> None:
@@ -126,6 +130,11 @@ class Training:
             writer.close()
         except (OSError, ValueError, tf.errors.OpError) as error:
             logger.warning("%r lacks step %d, and training goes on: %s", writer, record.step, error)
+
+    def add_finding(self, finding: Finding) -> None:
+        """Logs and stores it now, and has the end of the output show it again."""
+        if self.run.findings.add(finding):
+            self.run.flush()
 
     def _step_in_common(self, model_dir: str) -> int | None:
         """The newest step up to which the checkpoints are of the model whose records are kept."""
@@ -202,6 +211,18 @@ def training_in(model_dir: str | None) -> Training:
 
 def all_trainings() -> list[Training]:
     return list(_trainings.values())
+
+
+@atexit.register
+def repeat_findings() -> None:
+    """Logs this process's findings once more, since a job's own lines bury the first time."""
+    for training in all_trainings():
+        findings = training.run.findings.take_unrepeated()
+        if findings:
+            count = f"{len(findings)} finding{'s' * (len(findings) > 1)}"
+            kinds = ", ".join(dict.fromkeys(each.kind for each in findings))
+            heading = f'{count} about the model in "{training.model_dir}" ({kinds}):'
+            logger.warning("%s", "\n".join([heading, *map(str, findings)]))
 
 
 def forget_trainings() -> None:

@@ -20,6 +20,7 @@ from tfhooks.files import (
     is_folder,
     load_json,
 )
+from tfhooks.report.findings import Finding
 from tfhooks.writers.reading import read_records
 from tfhooks.writers.text import number_or_name
 
@@ -50,7 +51,9 @@ RUN_FIELDS = {
     "counts": _dict_of(is_count),
     "flops_per_step": lambda value: value is None or is_finite(value),
     "layers": _dict_of(lambda v: _dict_of(is_finite)(v) and {"parameters", "flops"} <= set(v)),
+    "findings": lambda value: isinstance(value, list) and all(map(Finding.from_json, value)),
 }
+LATER_FIELDS = {"findings"}  # The files of the first release lack these.
 
 
 def without_secrets(arguments: Iterable[str]) -> list[str]:
@@ -95,15 +98,20 @@ def spent_in(info: Mapping[str, Any]) -> Spent:
     return Spent(secs, info["counts"], info["steps"])
 
 
+def findings_in(info: Mapping[str, Any]) -> list[Finding]:
+    return [Finding.from_json(each) for each in info.get("findings", ())]
+
+
 class Run:
     """A `model_dir`, or a file of records. The error for a missing or damaged one names it."""
 
     def __init__(self, path: str) -> None:
         self.name, path = path, as_path("RUN", path)
-        info = load_json(os.path.join(path, RUN_FILE), RUN_FIELDS) if is_folder(path) else None
+        file = os.path.join(path, RUN_FILE)
+        info = load_json(file, RUN_FIELDS, LATER_FIELDS) if is_folder(path) else None
         if is_folder(path) and info is None:
             raise FileNotFoundError(
-                f'There is no "{os.path.join(path, RUN_FILE)}". Give the model_dir of a job under '
+                f'There is no "{file}". Give the model_dir of a job under '
                 "`tfhooks run`, or a JSONL or CSV file of records."
             )
         has_records = info is None or exists(os.path.join(path, RECORDS_FILE))
@@ -120,8 +128,9 @@ class Run:
                 numbers.append(value)
         timed = {p: sum(self.series[f"time/{p}"][1]) for p in PARTS if f"time/{p}" in self.series}
         nothing: dict[str, Any] = {name: {} for name in RUN_FIELDS}
-        nothing.update(command=[], steps=0, time=timed, flops_per_step=None)
-        self.info = info or nothing
+        nothing.update(command=[], steps=0, time=timed, flops_per_step=None, findings=[])
+        self.info = {**nothing, **(info or {})}
+        self.findings = findings_in(self.info)
         self.spent = spent_in(self.info)
         self.step = max(self._clock[0], default=0)
 

@@ -17,12 +17,14 @@ _AXES = {"step": "step {:,.0f}", "secs": "{:,.1f} s", "flops": "{:.3g} FLOPs"}
 
 
 def describe_runs(runs: Sequence[Run]) -> str:
-    """It ends with each run's verdict."""
+    """It ends with each run's verdict and findings."""
     sections = _of_one(runs[0]) if len(runs) == 1 else _side_by_side(runs)
     for run in runs:
         lines = verdict(run.spent)
+        for finding in run.findings:
+            lines += ["", *map(_text, str(finding).split("\n"))]
         heading = [f"{_text(run.name)}:"] if lines and len(runs) > 1 else []
-        sections.append("\n".join([*heading, *lines]))
+        sections.append("\n".join([*heading, *lines]).lstrip("\n"))
     return "\n\n".join(filter(None, sections))
 
 

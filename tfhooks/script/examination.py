@@ -13,7 +13,7 @@ import time
 import traceback
 from typing import Any, Callable, ContextManager, Generic, Iterator, NoReturn, TypeVar
 
-from tfhooks.check.findings import Call
+from tfhooks.check.call import Call
 from tfhooks.compat.calls import EVAL, PREDICT, TRAIN, running_eval_spec
 from tfhooks.compat.estimator import DEFAULT_CORES, model_dir_moved, uses_tpu
 from tfhooks.compat.simulation import usual_tpu

@@ -1,4 +1,4 @@
-"""The user's own hooks and writers, which `--hook` and `--writer` name."""
+"""The user's own hooks, rules and writers, which `--hook`, `--rule` and `--writer` name."""
 
 from __future__ import annotations
 
@@ -10,6 +10,12 @@ from typing import Any
 from tfhooks.compat.lazy import tf
 from tfhooks.script.errors import CommandError, refusing
 from tfhooks.script.runner import Script
+
+_WANTED = {
+    "hook": "a SessionRunHook",
+    "rule": "a tfhooks.Rule",
+    "writer": "a function of (step, values)",
+}
 
 
 class Plugin:
@@ -40,8 +46,8 @@ class Plugin:
             )
         with refusing(TypeError, prefix=f"{self._prefix}it is called with no arguments, and "):
             made = contents[self._name]()
-        is_hook = self._kind == "hook"
+        is_hook = self._kind != "writer"
         if not (isinstance(made, tf.train.SessionRunHook) if is_hook else callable(made)):
-            wanted = "a SessionRunHook" if is_hook else "a function of (step, values)"
+            wanted = _WANTED[self._kind]
             raise CommandError(f"{self._prefix}calling it gives {made!r}, and not {wanted}.")
         return made

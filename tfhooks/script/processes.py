@@ -47,8 +47,12 @@ class WatchedProcess:
 
     def conclude(self) -> None:
         """Logs the closing summary. Call it once the process's threads have ended."""
-        if not self._has_succeeded:
-            return
+        if self._has_succeeded:
+            self._sum_up()
+        if self._watcher:
+            self._watcher.repeat_findings()
+
+    def _sum_up(self) -> None:
         # Where there are several processes, any of the others may have trained.
         if not self._has_relatives and not (self._watcher and self._watcher.has_trained):
             logger.warning("The script never trained an Estimator, so there was nothing to report.")

@@ -27,7 +27,7 @@ from tfhooks.instrumentation.values import RequestError
 from tfhooks.instrumentation.wrapper import wrap
 from tfhooks.job.job import current_job
 from tfhooks.job.signals import records_written_on_sigterm
-from tfhooks.job.training import all_trainings, forget_trainings
+from tfhooks.job.training import all_trainings, forget_trainings, repeat_findings
 from tfhooks.profiling.remote import parse_addresses
 from tfhooks.script.control import Control
 from tfhooks.script.errors import CommandError, refusing
@@ -78,6 +78,7 @@ class Watcher:
             steps_per_epoch=arguments.steps_per_epoch,
             total_steps=arguments.total_steps,
             save_on_sigterm=arguments.save_on_sigterm,
+            ignore=arguments.ignore,
         )
 
     @property
@@ -117,6 +118,9 @@ class Watcher:
         for line in summary:
             logger.info("%s", line)
 
+    def repeat_findings(self) -> None:
+        repeat_findings()
+
     def train(self, call: Call) -> Any:
         estimator, given = call.estimator, call.arguments
         if self._arguments.simulate_tpu and not uses_tpu(estimator):
@@ -138,9 +142,12 @@ class Watcher:
             return call.proceed()
 
     def _make_plugins(self) -> list[tf.train.SessionRunHook]:
-        """Makes the user's own writers and hooks the first time, and returns the hooks."""
+        """Makes the user's own writers, rules and hooks the first time, and returns the hooks."""
         if self._users_hooks is None:
             self._files += [as_writer(plugin.make()) for plugin in self._arguments.writer]
+            rules = [type(plugin.make()) for plugin in self._arguments.rule]
+            with refusing(TypeError, prefix="--rule: "):
+                self._options = dataclasses.replace(self._options, rules=rules)
             self._users_hooks = [plugin.make() for plugin in self._arguments.hook]
         return self._users_hooks
 

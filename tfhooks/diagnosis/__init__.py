@@ -1,0 +1,1 @@
+"""The findings. `rule.py` says what a kind is, `kinds.py` lists them, and each has a file."""

@@ -1,0 +1,26 @@
+"""The kinds of finding that every instrumented job looks for."""
+
+from __future__ import annotations
+
+from typing import Any, Collection, Sequence
+
+from tfhooks.core.log import Once
+from tfhooks.diagnosis.rule import Rule
+
+BUILT_IN: tuple[type[Rule], ...] = ()
+
+
+def check_rule(rule: Any) -> None:
+    if not (isinstance(rule, type) and issubclass(rule, Rule)):
+        raise TypeError(f"A rule is a subclass of tfhooks.Rule, and {rule!r} is not one.")
+    if not (isinstance(rule.kind, str) and rule.kind):
+        raise TypeError(f'{rule.__name__} needs a name for its findings, as in kind = "my_kind".')
+
+
+def rules_for(own: Sequence[type[Rule]], ignore: Collection[str], once: Once) -> list[type[Rule]]:
+    """Ours and the user's `own`, less the ignored kinds."""
+    rules = list(dict.fromkeys([*BUILT_IN, *own]))
+    kinds = sorted({rule.kind for rule in rules})
+    for kind in sorted(set(ignore) - set(kinds)):
+        once.warn(f'There is no kind of finding "{kind}" to ignore. There are: {", ".join(kinds)}.')
+    return [rule for rule in rules if rule.kind not in ignore]

@@ -1,0 +1,55 @@
+"""The findings about one model, across sessions, rounds and restarts."""
+
+from __future__ import annotations
+
+import threading
+from typing import Hashable, Iterable, Iterator
+
+from tfhooks.core.log import logger
+from tfhooks.report.findings import Finding
+
+
+class Findings:
+    """Holds each finding once, for as long as it is true of the model.
+
+    One with a step lasts until training goes back to before that step. One with none is about the
+    code, which may be mended between two processes, so each process must find it anew.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, Finding] = {}
+        self._logged: set[Hashable] = set()
+        self._to_repeat: set[Hashable] = set()
+        self._lock = threading.Lock()
+
+    def __iter__(self) -> Iterator[Finding]:
+        with self._lock:
+            return iter(list(self._kept.values()))
+
+    def add(self, finding: Finding) -> bool:
+        """Logs and keeps it, unless this process already has. Returns whether it was new."""
+        with self._lock:
+            if finding.subject in self._logged:
+                return False
+            self._kept[finding.subject] = finding
+            self._logged.add(finding.subject)
+            self._to_repeat.add(finding.subject)
+        logger.warning("%s", finding)
+        return True
+
+    def take_over(self, stored: Iterable[Finding]) -> None:
+        """Adds those of an earlier process, without logging them."""
+        with self._lock:
+            earlier = {each.subject: each for each in stored if each.step is not None}
+            self._kept = {**earlier, **self._kept}
+
+    def drop_after(self, step: int) -> None:
+        with self._lock:
+            self._kept = {key: f for key, f in self._kept.items() if (f.step or 0) <= step}
+            self._logged &= set(self._kept)
+
+    def take_unrepeated(self) -> list[Finding]:
+        """Those of this process that the end of the output has not shown yet."""
+        with self._lock:
+            subjects, self._to_repeat = self._to_repeat, set()
+            return [each for subject, each in self._kept.items() if subject in subjects]
