@@ -22,7 +22,7 @@ _DAMAGE_IN_WORDS = re.compile(
 
 
 def checkpoint_step(estimator: Any) -> int:
-    checkpoint = estimator.latest_checkpoint()
+    checkpoint = tf.train.latest_checkpoint(estimator.model_dir)
     return 0 if checkpoint is None else int(tf.train.load_variable(checkpoint, "global_step"))
 
 

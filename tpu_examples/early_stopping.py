@@ -16,7 +16,6 @@ ROUND_STEPS = 4 * digits.TRAIN_EXAMPLES // digits.BATCH_SIZE
 def model_fn(features: tf.Tensor, labels: tf.Tensor, mode: str, params: dict[str, Any]) -> Any:
     if mode == tf.estimator.ModeKeys.TRAIN:
         return digits.model_fn(features, labels, mode, params)
-    # On a TPU an evaluation's own loss is the first core's. eval_metrics sees every example.
     logits = digits.network(features)
     loss = tf.losses.sparse_softmax_cross_entropy(labels, logits)
     return tf.estimator.tpu.TPUEstimatorSpec(
@@ -39,7 +38,6 @@ def main() -> None:
             eval_every_n_steps=ROUND_STEPS,
             eval_steps=digits.EVAL_STEPS,
             metric="accuracy",
-            mode="max",
             patience=2,
             min_delta=0.01,
         )

@@ -41,10 +41,10 @@ def best_step():
 
 @pytest.mark.parametrize("estimator", ["plain()", "on_tpu()"])
 def test_a_script_that_evaluates_once_stops_two_evaluations_after_its_best(estimator, capsys):
-    flags = "--simulate-tpu 2 --eval-every 2 --best miss --patience 2"
+    flags = "--simulate-tpu 2 --eval-every 2 --best miss:min --patience 2"
     for _ in range(2):  # Started again, it stays stopped.
         assert run(flags, ONCE, estimator) == 0
-        assert capsys.readouterr().out == "8\n"
+        assert capsys.readouterr().out == "4\n"
         assert logged("model", "eval/miss") == {2: 2, 4: 0, 6: 2, 8: 4}
         assert best_step() == 4
     assert logged("model", "loss") == mean_losses(8, [2, 4, 6, 8])  # No batch was read twice.
@@ -58,7 +58,7 @@ def test_a_job_that_died_between_a_round_and_its_evaluation_ends_the_same_way():
             return input_fn({})
         estimator.train(input_fn, max_steps=30)
         estimator.evaluate(evaluation, steps=1)"""
-    flags = "--eval-every 2 --best miss --patience 2"
+    flags = "--eval-every 2 --best miss:min --patience 2"
     with pytest.raises(KeyboardInterrupt):
         run(flags, dies)
     run(flags, ONCE)
@@ -95,7 +95,7 @@ def test_a_script_that_waits_for_a_step_after_the_stop_is_ended_with_an_error(mo
         while estimator.train(input_fn, steps=2).evaluate(input_fn, 1)["global_step"] < 99:
             pass"""
     with pytest.raises(SystemExit, match="92"):
-        run("--best miss --patience 1", waits)
+        run("--best miss:min --patience 1", waits)
 
 
 def test_tensorflows_train_and_evaluate_stops_too_and_makes_its_final_export():
@@ -109,9 +109,9 @@ def test_tensorflows_train_and_evaluate_stops_too_and_makes_its_final_export():
             estimator,
             tf.estimator.TrainSpec(input_fn, 30),
             tf.estimator.EvalSpec(input_fn, 1, exporters=[Final()], throttle_secs=0))"""
-    run("--best miss --patience 1", specs, SAVES_OFTEN)
+    run("--best miss:min --patience 1", specs, SAVES_OFTEN)
     assert list(logged("model", "eval/miss")) == [2, 4, 6]
-    assert (best_step(), Path("exported").read_text()) == (4, "6\n")
+    assert (best_step(), Path("exported").read_text()) == (4, "4\n")
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_an_evaluation_that_fails_costs_no_training():
 
 
 def test_an_unknown_metric_lists_those_that_exist(capsys):
-    assert run("--eval-every 2 --best mis", ONCE) == 2
+    assert run("--eval-every 2 --best mis:min", ONCE) == 2
     assert capsys.readouterr().err.splitlines()[-1].endswith('The names there: "loss", "miss".')
     assert tf.train.latest_checkpoint("model").endswith("-2")
 
@@ -221,3 +221,61 @@ def test_of_two_evaluations_of_a_step_the_second_can_be_chosen(log):
     run("--best dev/loss", both)
     best = json.loads(Path("model/export/best/best.json").read_text())
     assert best["value"] == pytest.approx(float(Path("dev").read_text()))
+
+
+def test_after_the_last_round_all_that_names_no_checkpoint_comes_from_the_best(log):
+    predicts = """
+    if mode == "infer":
+        return tf.estimator.EstimatorSpec(mode, predictions=tf.train.get_global_step()[None])"""
+    lines = """
+        estimator = plain().train(input_fn, max_steps=8)
+        assert estimator.evaluate(input_fn, steps=1)["global_step"] == 4
+        assert next(estimator.predict(input_fn)) == estimator.get_variable_value("global_step") == 4
+        assert estimator.latest_checkpoint() == "model/export/best/model.ckpt-4"
+        assert next(estimator.predict(input_fn, checkpoint_path="model/model.ckpt-8")) == 8"""
+    model = textwrap.dedent(predicts)
+    script = write_script(lines, model + textwrap.dedent(MODEL))
+    text = Path(script).read_text().replace("- labels\n", "- (0.0 if labels is None else labels)\n")
+    Path(script).write_text(text)
+    assert main(["run", "--eval-every", "2", "--best", "miss:min", script]) == 0
+    assert sum("gets the best checkpoint, of step 4" in line for line in log) == 1
+
+
+def test_a_metric_whose_name_tells_no_direction_is_refused_before_the_script_starts(capsys):
+    assert run("--best miss", "open('started', 'w')") == 2
+    assert "miss:min or miss:max" in capsys.readouterr().err
+    assert not Path("started").exists()
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("estimator.train(input_fn, steps=2)", "the script evaluated nothing"),
+        ("estimator.evaluate(input_fn, steps=1)", "the evaluation found no checkpoint"),
+        (
+            "estimator.train(input_fn, steps=2).evaluate(lambda: input_fn({}).take(0))",
+            "the evaluation read no example",
+        ),
+    ],
+)
+def test_best_says_why_it_kept_nothing(lines, cause, log):
+    assert run("--best loss", lines) == 0
+    assert f"--best has kept nothing, because {cause}." in log
+    assert not Path("model/export/best").exists()
+
+
+def test_a_folder_that_is_already_at_max_steps_is_named_as_the_cause(log):
+    for _ in range(2):
+        run("", "estimator.train(input_fn, max_steps=2)")
+    assert "already has a checkpoint of step 2, and max_steps is 2" in log[-1]
+
+
+def test_the_report_follows_the_direction_that_the_run_was_given(capsys):
+    run(
+        "--eval-every 2 --best loss:max", "estimator.train(input_fn, steps=4).evaluate(input_fn, 1)"
+    )
+    capsys.readouterr()
+    main(["report", "--json", "model"])
+    losses = logged("model", "eval/loss")
+    found = json.loads(capsys.readouterr().out)[0]["values"]["eval/loss"]["best_step"]
+    assert found == best_step() == max(losses, key=losses.get) != min(losses, key=losses.get)

@@ -134,8 +134,28 @@ def test_a_checkpoint_that_is_being_deleted_leaves_the_old_best(saved, tmp_path,
 def test_a_best_that_cannot_be_compared_is_named_and_never_deleted(saved, tmp_path, log):
     export(saved, tmp_path, 4, 5.0)
     with pytest.raises(ValueError, match=r'best\.json" is about the min of "loss"'):
-        export(saved, tmp_path, 40, 0.0, metric="error")
+        export(saved, tmp_path, 40, 1.0, metric="error")
     (tmp_path / "best.json").write_text("{")
     assert step_in(export(saved, tmp_path, 40, 9.0)) == 40
     assert 'best.json" is damaged' in log[0]
     assert step_in(f"{tmp_path}/model.ckpt-4") == 4
+
+
+def test_a_checkpoint_that_the_user_put_in_the_folder_is_never_touched(saved, tmp_path):
+    mine = {path.name: path.read_bytes() for path in saved.glob("model.ckpt-4.*")}
+    for name, content in mine.items():
+        (tmp_path / name).write_bytes(content + b"mine")
+    assert [step_in(export(saved, tmp_path, step, 1 / step)) for step in (4, 40)] == [4, 40]
+    assert {name: (tmp_path / name).read_bytes()[:-4] for name in mine} == mine
+    assert len(list(tmp_path.glob("*.index"))) == 2
+
+
+def test_a_full_disk_costs_one_copy_and_not_the_job(saved, tmp_path, monkeypatch, log):
+    def full(*_, **__):
+        raise tf.errors.ResourceExhaustedError(None, None, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tf.io.gfile, "copy", full)
+        assert export(saved, tmp_path, 4, 5.0) is None
+    assert "No space left" in log[0]
+    assert step_in(export(saved, tmp_path, 40, 6.0)) == 40

@@ -145,7 +145,7 @@ def test_observations_before_min_steps_are_ignored():
 
 
 def test_a_window_with_no_value_is_no_observation():
-    assert steps_in_bare_session(on_windows(metric="never"))[0] == 30
+    assert steps_in_bare_session(on_windows(metric="never", mode="min"))[0] == 30
 
 
 def test_a_cadence_in_seconds_polls_too(tmp_path):
@@ -167,13 +167,15 @@ def test_a_stop_by_the_evaluations_of_another_run_is_pointed_out(tmp_path, log):
 
 def test_a_misspelt_training_metric_is_an_error_before_step_1():
     with pytest.raises(ValueError, match=r'no "los" in .*: "loss", "never"'):
-        steps_in_bare_session(on_windows(metric="los"))
+        steps_in_bare_session(on_windows(metric="los", mode="min"))
 
 
 def test_a_misspelt_evaluation_metric_is_an_error_after_a_checkpoint(tmp_path):
     job = evaluated_job("plain", tmp_path)
     with pytest.raises(ValueError, match=r'no "los" in .*: "loss"\.'):
-        run_stock_loop(job, [tfhooks.EarlyStoppingHook("los", patience=3, every_n_steps=13)])
+        run_stock_loop(
+            job, [tfhooks.EarlyStoppingHook("los", mode="min", patience=3, every_n_steps=13)]
+        )
     assert job.step == 13
 
 

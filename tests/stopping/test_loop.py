@@ -161,7 +161,7 @@ def test_input_that_runs_out_ends_the_job(tmp_path, path, count, evaluated):
 def test_a_misspelt_metric_is_answered_and_loses_no_training(tmp_path):
     job = make_job("plain", tmp_path)
     with pytest.raises(ValueError, match=r'no "los" in .*: "loss"\.'):
-        run(job, metric="los")
+        run(job, metric="los", mode="min")
     assert_best_is(10, run(job, max_steps=10))
 
 

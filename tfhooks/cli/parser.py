@@ -8,6 +8,7 @@ import math
 from typing import Any, NoReturn, Sequence
 
 import tfhooks
+from tfhooks.core.direction import direction_of
 from tfhooks.script.errors import CommandError
 from tfhooks.script.runner import Script
 
@@ -91,7 +92,10 @@ def _add_run(commands: Any) -> None:
 
     add = parser.add_argument_group("evaluation and early stopping").add_argument
     add(
-        "--best", type=_goal, metavar="METRIC[:max]", help="keep the best checkpoint by this metric"
+        "--best",
+        type=_goal,
+        metavar="METRIC[:min|:max]",
+        help="keep the best checkpoint by this metric",
     )
     add("--patience", type=_count, metavar="N", help="stop after N evaluations that are no better")
     add(
@@ -267,12 +271,17 @@ def _positive(text: str) -> float:
     return _number(text)
 
 
-def _goal(text: str) -> tuple[str, str]:
+def _goal(text: str) -> tuple[str, str | None]:
     metric, _, mode = text.strip().rpartition(":")
-    metric, mode = (metric, mode.lower()) if metric else (mode, "min")
-    if not metric or mode not in ("min", "max"):
-        raise argparse.ArgumentTypeError(f'give METRIC or METRIC:max, not "{text}"')
-    return metric, mode
+    metric, direction = (metric, mode.lower()) if metric else (mode, None)
+    if not metric or direction not in ("min", "max", None):
+        raise argparse.ArgumentTypeError(f'give METRIC, METRIC:min or METRIC:max, not "{text}"')
+    if not (direction or direction_of(metric)):
+        raise argparse.ArgumentTypeError(
+            f'the name "{metric}" does not tell whether lower or higher is better. Give '
+            f"{metric}:min or {metric}:max"
+        )
+    return metric, direction
 
 
 def _number(text: str) -> float:

@@ -39,6 +39,13 @@ def is_tpu_spec(spec: object) -> bool:
     return isinstance(spec, model_fn._TPUEstimatorSpec)
 
 
+def with_tpu_spec_fields(spec: Any, **changes: Any) -> Any:
+    """`spec._replace` would not do, since TPUEstimatorSpec keeps its host_call on its class."""
+    kind = tf.estimator.tpu.TPUEstimatorSpec
+    fields = {name: value for name, value in spec._asdict().items() if name in kind._fields}
+    return kind(**{**fields, **changes})
+
+
 def is_training_spec(spec: Any) -> bool:
     is_spec = is_tpu_spec(spec) or isinstance(spec, tf.estimator.EstimatorSpec)
     return is_spec and spec.mode == "train" and spec.loss is not None and spec.train_op is not None
@@ -54,7 +61,7 @@ def loss_reduction() -> str:
 @contextlib.contextmanager
 def model_fn_wrapped(estimator: Any, wrap: Callable[[ModelFn], ModelFn]) -> Iterator[None]:
     """The Estimator calls `wrap(model_fn)` in place of the `model_fn` that it was made with."""
-    owner, name = _model_fn_holder(estimator)
+    owner, name = model_fn_holder(estimator)
     original = getattr(owner, name)
     setattr(owner, name, wrap(original))
     try:
@@ -63,7 +70,8 @@ def model_fn_wrapped(estimator: Any, wrap: Callable[[ModelFn], ModelFn]) -> Iter
         setattr(owner, name, original)
 
 
-def _model_fn_holder(estimator: Any) -> tuple[Any, str]:
+def model_fn_holder(estimator: Any) -> tuple[Any, str]:
+    """The object and the attribute that hold the `model_fn` that it was made with."""
     outer = estimator._model_fn
     if is_tpu_estimator(estimator) and inspect.isfunction(outer):
         # Its own model_fn builds the device loop, and has the user's in its closure.

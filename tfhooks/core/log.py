@@ -59,6 +59,10 @@ class Once:
         if self._is_new(topic or message):
             logger.warning("%s", message)
 
+    def tell(self, message: str) -> None:
+        if self._is_new(message):
+            logger.info("%s", message)
+
     def explain(self, message: str) -> None:
         """Says what a figure comes from, on the logger `tfhooks.sources`."""
         if self._is_new(message):

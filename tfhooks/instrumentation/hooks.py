@@ -9,8 +9,9 @@ from typing import Collection, Iterator
 import tensorflow.compat.v1 as tf
 
 from tfhooks.core.budget import OTHER
-from tfhooks.core.records import Row, eval_name, scalars_in
+from tfhooks.core.records import Row, eval_name
 from tfhooks.core.verdict import Spent
+from tfhooks.hooks.evaluation import BatchCounter, has_one_cores_loss, true_scalars
 from tfhooks.hooks.progress_bar import ProgressBarHook
 from tfhooks.hooks.throughput import ThroughputHook
 from tfhooks.hooks.time_budget import TimeBudgetHook
@@ -141,7 +142,7 @@ class RunBudgetHook(TimeBudgetHook):
         self._run.recorded = self._recorded
 
 
-class EvaluationRecordHook(tf.train.SessionRunHook):
+class EvaluationRecordHook(BatchCounter):
     """Writes the scalars that `evaluate` returns. To fetch them again might repeat side effects."""
 
     def __init__(self, options: Options) -> None:
@@ -152,8 +153,10 @@ class EvaluationRecordHook(tf.train.SessionRunHook):
         if job.checkpoint is None:  # These weights are a new model's, before its first step.
             job.training.start()
         writers = job.training.writers_for(self._given_writers)
-        if job.tpu and job.tpu.cores > 1:
-            job.once.explain("On a TPU, the loss that evaluate() returns is core 0's alone.")
+        if has_one_cores_loss(job.estimator):
+            job.once.explain(
+                "eval/loss is the whole batch's. The loss that evaluate() returns is core 0's."
+            )
         if not job.training.run.is_training:
             job.events.during(_written_afterwards(job.training, is_training=False))
         job.events.during(self._recording(job, writers))
@@ -162,10 +165,13 @@ class EvaluationRecordHook(tf.train.SessionRunHook):
     def _recording(self, job: Job, writers: list[Writer]) -> Iterator[None]:
         yield
         results = job.final_results
-        if results is not None:
+        if results is not None and not self.has_read:
+            job.once.warn("An evaluation read no example, so its numbers are left out.")
+        elif results is not None:
             step = int(results["global_step"])
             prefix = f"{job.evaluation_name}/" if job.evaluation_name else ""
-            values = {eval_name(prefix + name): v for name, v in scalars_in(results).items()}
+            numbers = true_scalars(job.estimator, results, job.evaluation_name)
+            values = {eval_name(prefix + name): value for name, value in numbers.items()}
             job.training.bring_in_step(writers)
             job.training.reached(step)
             group = WriterGroup(writers)

@@ -7,7 +7,7 @@ from typing import Any, Callable, Mapping, NamedTuple, TypeVar
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.estimator import is_tpu_spec, loss_reduction
+from tfhooks.compat.estimator import is_tpu_spec, loss_reduction, with_tpu_spec_fields
 from tfhooks.core.log import stderr_is_a_terminal
 from tfhooks.diagnosis.hook import RulesHook
 from tfhooks.diagnosis.kinds import rules_for
@@ -15,6 +15,7 @@ from tfhooks.diagnosis.rule import Model
 from tfhooks.files import RECORDS_FILE
 from tfhooks.graph.gradients import Updates
 from tfhooks.graph.tensors import is_scalar
+from tfhooks.hooks.evaluation import with_whole_loss
 from tfhooks.hooks.logging import LoggingHook
 from tfhooks.hooks.nan_guard import NanGuardHook
 from tfhooks.hooks.progress_bar import ProgressBarHook
@@ -60,7 +61,7 @@ class Call(NamedTuple):
 def for_evaluation(job: Job, call: Call, options: Options) -> Any:
     options = _with_own_records(call, options)
     hooks = (*call.spec.evaluation_hooks, EvaluationRecordHook(options), _rules(job, call, options))
-    return call.spec._replace(evaluation_hooks=hooks)
+    return with_whole_loss(call.spec._replace(evaluation_hooks=hooks))
 
 
 def for_training(job: Job, call: Call, options: Options) -> Any:
@@ -162,7 +163,7 @@ def _with_rows(
 
     if takeover.on_tpu:
         host_call = merge_host_calls(getattr(spec, "host_call", None), *takeover.host_calls)
-        return _tpu_spec(spec, training_hooks=hooks, host_call=host_call)
+        return with_tpu_spec_fields(spec, training_hooks=hooks, host_call=host_call)
     if is_tpu_spec(spec):
         return spec._replace(training_hooks=tuple(hooks))
     return spec._replace(training_hooks=tuple(hooks), training_chief_hooks=tuple(chief_hooks))
@@ -213,10 +214,3 @@ def _if_possible(takeover: Takeover, what: str, find: Callable[..., Any], *argum
     except Exception as error:
         takeover.job.once.explain(f"{what} are left out: {type(error).__name__}: {error}")
         return {}
-
-
-def _tpu_spec(spec: Any, **changes: Any) -> Any:
-    """A fresh spec, since TPUEstimatorSpec keeps its host_call on its class."""
-    kind = tf.estimator.tpu.TPUEstimatorSpec
-    fields = {name: value for name, value in spec._asdict().items() if name in kind._fields}
-    return kind(**{**fields, **changes})

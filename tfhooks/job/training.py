@@ -15,7 +15,7 @@ from tfhooks.checkpoints import checkpoints_in, fingerprint, step_in_name
 from tfhooks.core.budget import TimeBudget
 from tfhooks.core.cluster import is_chief
 from tfhooks.core.log import Once, logger
-from tfhooks.core.records import Record
+from tfhooks.core.records import Record, Values
 from tfhooks.files import OUR_FOLDER, absolute, as_path, free_name, move, names_in
 from tfhooks.job.resume_file import ResumeFile
 from tfhooks.job.run_file import RunFile
@@ -26,6 +26,7 @@ from tfhooks.writers.reading import read_records
 from tfhooks.writers.text import parts_of
 
 HISTORY_FILE = "evaluations.jsonl"
+_LOSSES_FILE = os.path.join(OUR_FOLDER, "evaluation_losses.jsonl")
 _SIGNS_OF_A_MODEL = {"records.jsonl", "resume.json", "run.json"}
 
 
@@ -51,6 +52,7 @@ class Training:
         self._went_on_from: int | None = None
         self._in_step: set[Hashable] = set()  # Destinations that have no abandoned records.
         self._history: list[Record] | None = None
+        self._unwritten: dict[str, list[Record]] = {}  # By the name of their file.
 
     def start(self) -> None:
         """Decides whether training is about to resume, to roll back or to begin a new model.
@@ -117,19 +119,38 @@ class Training:
     def history(self) -> list[Record]:
         """The evaluations that patience and the best checkpoint go by, in the order of steps."""
         if self._history is None:
-            path = os.path.join(self.model_dir or "", HISTORY_FILE)
-            self.own_writer(HISTORY_FILE).rewind(float("inf"))  # This mends a damaged file.
-            self._history = read_records(path) if parts_of(path) else []
+            self._history = self._read(HISTORY_FILE)
         return self._history
 
     def add_evaluation(self, record: Record) -> None:
         self._history = sorted([*self.history, record], key=lambda each: each.step)
-        writer = self.own_writer(HISTORY_FILE)
+        self._append(HISTORY_FILE, record)
+
+    def note_evaluation_loss(self, eval_dir: str, step: int, loss: float) -> None:
+        """On a TPU, the event files in `eval_dir` have only the first core's loss."""
+        self._append(_LOSSES_FILE, Record(step, Values({_key(eval_dir): loss}, time.time())))
+
+    def evaluation_loss(self, eval_dir: str, step: int) -> float | None:
+        found = [
+            values.get(_key(eval_dir)) for at, values in self._read(_LOSSES_FILE) if at == step
+        ]
+        return next((loss for loss in reversed(found) if loss is not None), None)
+
+    def _read(self, name: str) -> list[Record]:
+        path = os.path.join(self.model_dir or "", name)
+        self.own_writer(name).rewind(float("inf"))  # This mends a damaged file.
+        return [*(read_records(path) if parts_of(path) else []), *self._unwritten.get(name, ())]
+
+    def _append(self, name: str, record: Record) -> None:
+        """What cannot be written now is written with the next record."""
+        writer, unwritten = self.own_writer(name), self._unwritten.setdefault(name, [])
+        unwritten.append(record)
         try:
-            writer(*record)
+            writer.write_all([(step, values, values.time) for step, values in unwritten])
             writer.close()
+            unwritten.clear()
         except (OSError, ValueError, tf.errors.OpError) as error:
-            logger.warning("%r lacks step %d, and training goes on: %s", writer, record.step, error)
+            self.once.warn(f"{writer!r} cannot write, and will try again: {error}", topic=name)
 
     def add_finding(self, finding: Finding) -> None:
         """Logs and stores it now, and has the end of the output show it again."""
@@ -180,6 +201,7 @@ class Training:
         self._is_new, self._step, self._went_on_from, self._in_step = False, step, step, set()
 
     def _forget(self) -> None:
+        self._unwritten = {}
         if self.run.rounds:
             self.budget.clear()
             self.run = RunFile(self.model_dir, self.budget)
@@ -194,6 +216,10 @@ class _OwnFile(JsonlWriter):
             super().check()
         except ValueError:
             self.rewind(float("inf"))
+
+
+def _key(eval_dir: str) -> str:
+    return os.path.basename(eval_dir.rstrip("/"))
 
 
 _trainings: dict[str, Training] = {}

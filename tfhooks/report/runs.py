@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from typing import Any, Iterable, Mapping
@@ -9,6 +10,8 @@ from typing import Any, Iterable, Mapping
 import numpy as np
 
 from tfhooks.core.budget import HOOKS, PARTS
+from tfhooks.core.direction import direction_of
+from tfhooks.core.records import eval_name
 from tfhooks.core.verdict import Spent, bottleneck, verdict
 from tfhooks.files import (
     OUR_FOLDER,
@@ -18,13 +21,16 @@ from tfhooks.files import (
     is_count,
     is_finite,
     is_folder,
+    is_text,
     load_json,
+    names_in,
 )
 from tfhooks.report.findings import Finding
 from tfhooks.writers.reading import read_records
 from tfhooks.writers.text import number_or_name
 
 RUN_FILE = os.path.join(OUR_FOLDER, "run.json")
+_SIGNS = {"min": 1, "max": -1, None: 0}
 HIDDEN = "***"
 
 _SECRET = re.compile(
@@ -33,8 +39,6 @@ _SECRET = re.compile(
 )
 _PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _NAMED_VALUE = re.compile(r"""([\w.-]+)(["']?\s*[=:]\s*["']?)([^,&\s"']+)""")
-_LOWER_IS_BETTER = re.compile(r"(?i)loss|error|perplexity")
-_HIGHER_IS_BETTER = re.compile(r"(?i)acc|precision|recall|f1|auc|bleu|corr|per_sec|mfu")
 
 
 def _dict_of(is_valid: Any) -> Any:
@@ -102,6 +106,20 @@ def findings_in(info: Mapping[str, Any]) -> list[Finding]:
     return [Finding.from_json(each) for each in info.get("findings", ())]
 
 
+def _recorded_directions(model_dir: str) -> dict[str, str]:
+    """The `mode` that early stopping and each best checkpoint have gone by, by a record's name."""
+    exports = os.path.join(model_dir, "export")
+    # "best" is the current one, so it comes last and replaces "best_earlier".
+    paths = [os.path.join(exports, name, "best.json") for name in sorted(names_in(exports))[::-1]]
+    directions = {}
+    for path in [os.path.join(model_dir, "early_stopping.json"), *paths]:
+        with contextlib.suppress(OSError, ValueError):
+            goal = load_json(path, {"metric": is_text, "mode": lambda mode: mode in _SIGNS})
+            if goal is not None:
+                directions[goal["metric"]] = directions[eval_name(goal["metric"])] = goal["mode"]
+    return directions
+
+
 class Run:
     """A `model_dir`, or a file of records. The error for a missing or damaged one names it."""
 
@@ -115,6 +133,7 @@ class Run:
                 "`tfhooks run`, or a JSONL or CSV file of records."
             )
         has_records = info is None or exists(os.path.join(path, RECORDS_FILE))
+        self._directions = _recorded_directions(path) if is_folder(path) else {}
         self.series: dict[str, tuple[list[int], list[float]]] = {}
         self._clock: tuple[list[int], list[float]] = ([], [])
         for step, values in read_records(path) if has_records else []:
@@ -153,11 +172,11 @@ class Run:
         return {**settings, **{name: str(value) for name, value in self.info["where"].items()}}
 
     def values(self) -> dict[str, dict[str, Any]]:
-        """Each value's last and, where its name tells which way is better, its best."""
+        """Each value's last and, where the run or the name tells which way is better, its best."""
         summary = {}
         for name, (steps, numbers) in self.series.items():
             if not name.startswith("time/"):
-                sign = 1 if _LOWER_IS_BETTER.search(name) else -bool(_HIGHER_IS_BETTER.search(name))
+                sign = _SIGNS[self._directions.get(name) or direction_of(name)]
                 finite = np.where(np.isfinite(numbers), sign * np.nan_to_num(numbers), np.inf)
                 best = int(finite.argmin()) if sign and np.isfinite(finite).any() else None
                 summary[name] = {

@@ -14,9 +14,10 @@ from tfhooks.checkpoints import checkpoint_step
 from tfhooks.compat.calls import running_eval_spec
 from tfhooks.compat.hooks import export_finally
 from tfhooks.core.log import Once, logger
-from tfhooks.core.records import scalars_in
+from tfhooks.files import exists
 from tfhooks.graph.nodes import all_nodes, strings_in
 from tfhooks.hooks.base import Hook
+from tfhooks.hooks.evaluation import BatchCounter, true_scalars
 from tfhooks.job.job import keep_track
 from tfhooks.job.training import Training, training_in
 from tfhooks.script.errors import CommandError, refusing
@@ -57,7 +58,14 @@ class Control:
     def start_afresh(self) -> None:
         self._boards: dict[Training, Scoreboard] = {}
         self._skipped, self._skipping_since = 0, 0.0
+        self._ended: set[Training] = set()  # By us, so that the script now gets the best.
+        self._trained_on: set[Training] = set()  # By the script after that, in rounds of its own.
+        self._why_no_best = "the script evaluated nothing"
         self._once = Once()
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._skipped > 0
 
     def train(self, call: Call) -> Any:
         self.finish_training("called train() again")
@@ -75,6 +83,8 @@ class Control:
             self._skip(board, step)
             return estimator
         self._skipped = 0
+        self._trained_on |= self._ended & {board.training}
+        self._ended.discard(board.training)
         hooks.append(_StopOutOfPatience(self, board))
         if not self._every or not self._can_pause():
             return call.proceed(hooks=hooks)
@@ -94,7 +104,7 @@ class Control:
         ):
             self.finish_training("evaluated another checkpoint")
         if self._waiting is None:
-            return self._evaluate(call, call.arguments["checkpoint_path"])
+            return self._evaluate(call, call.arguments["checkpoint_path"] or self._best_for(call))
         waiting, results = self._take(), []
         try:
             stop = waiting.rounds.evaluate_and_go_on(
@@ -108,18 +118,34 @@ class Control:
             waiting.rounds.abort()
         if stop.reason == "patience":
             self.announce_stop(board, checkpoint_step(call.estimator))
-        return results[-1] if results else self._evaluate(call, None)
+        if board.training not in self._trained_on:
+            self._ended.add(board.training)
+        best = self._best_for(call)
+        return results[-1] if results and not best else self._evaluate(call, best)
 
     def predict(self, call: Call) -> Any:
         self.finish_training("used its checkpoint")
-        return call.proceed()
+        return call.proceed(
+            checkpoint_path=call.arguments["checkpoint_path"] or self._best_for(call)
+        )
 
-    export_saved_model = latest_checkpoint = get_variable_value = get_variable_names = predict
+    export_saved_model = predict
+
+    def latest_checkpoint(self, call: Call) -> Any:
+        self.finish_training("used its checkpoint")
+        return self._best_for(call) or call.proceed()
+
+    def get_variable_value(self, call: Call) -> Any:
+        self.finish_training("used its checkpoint")
+        best = self._best_for(call)
+        return tf.train.load_variable(best, call.arguments["name"]) if best else call.proceed()
 
     def finish_training(self, action: str) -> None:
         """Lets a paused training run to its end, because the script has done this."""
         if self._waiting is not None:
-            rounds = self._take().rounds
+            rounds, board = self._take()
+            if board.last_step >= checkpoint_step(rounds.estimator) and not rounds.is_paused:
+                self._ended.add(board.training)  # An earlier process did all its rounds.
             if rounds.is_paused:
                 self._once.warn(
                     f"--eval-every cannot evaluate this script, because it {action} before an "
@@ -134,6 +160,7 @@ class Control:
 
     def announce_stop(self, board: Scoreboard, step: int) -> None:
         logger.info("Stopping early at step %d: %s", step, board.reason())
+        self._ended.add(board.training)
         self._skipped, self._skipping_since = 1, time.monotonic()
 
     def summary(self) -> list[str]:
@@ -145,11 +172,26 @@ class Control:
                 lines.append(
                     f"The best {metric} is {board.best.value:.6g}, in {board.best.checkpoint}."
                 )
-            if not board.values():
-                logger.warning('--best has kept nothing: no evaluation had "%s".', metric)
-            elif message:
+            else:
+                logger.warning("--best has kept nothing, because %s.", self._why_no_best)
+            if message and board.values():
                 board.training.once.warn(message)
         return lines
+
+    def _best_for(self, call: Call) -> str | None:
+        """The checkpoint to use in place of the latest, once we have ended this training."""
+        training = training_in(call.estimator.model_dir)
+        best = self._boards[training].best if training in self._ended else None
+        if best is None or not exists(f"{best.checkpoint}.index"):
+            return None
+        step = checkpoint_step(call.estimator)
+        if step <= best.step:
+            return None
+        self._once.tell(
+            f"From here on, the script gets the best checkpoint, of step {best.step}, and not the "
+            f"last, of step {step}, wherever it names none."
+        )
+        return best.checkpoint
 
     def _can_pause(self) -> bool:
         if running_eval_spec():
@@ -189,21 +231,33 @@ class Control:
         return self._boards[training]
 
     def _evaluate(self, call: Call, checkpoint: str | None) -> Any:
-        checkpoint = checkpoint or call.estimator.latest_checkpoint()
-        result = call.proceed(checkpoint_path=checkpoint)
-        if checkpoint:
-            self._score(self._board_of(call.estimator), checkpoint, result, call.arguments["name"])
+        checkpoint = checkpoint or tf.train.latest_checkpoint(call.estimator.model_dir)
+        counter = BatchCounter()
+        hooks = [*(call.arguments["hooks"] or ()), counter]
+        result = call.proceed(checkpoint_path=checkpoint, hooks=hooks)
+        if checkpoint and counter.has_read:
+            self._score(call, checkpoint, result)
+        else:
+            what = "read no example" if checkpoint else "found no checkpoint"
+            self._why_no_best = f"the evaluation {what}"
         return result
 
-    def _score(self, board: Scoreboard, checkpoint: str, result: Any, name: str | None) -> None:
+    def _score(self, call: Call, checkpoint: str, result: Any) -> None:
         """Only a step's first evaluation with the metric counts, and not a test set's after it."""
-        step, numbers, goal = int(result["global_step"]), scalars_in(result), board.goal
+        board, name = self._board_of(call.estimator), call.arguments["name"]
+        step, goal = int(result["global_step"]), board.goal
+        numbers = true_scalars(call.estimator, result, name)
         numbers.update({f"{name}/{key}": value for key, value in numbers.items() if name})
         scored = board.values()
         if goal.metric not in numbers:
+            self._why_no_best = f'no evaluation had "{goal.metric}"'
             if not name and not scored:
                 raise CommandError(f"--best: {goal.not_among(numbers, 'the evaluation')}")
         elif step not in scored:
+            is_finite = math.isfinite(numbers[goal.metric])
+            self._why_no_best = (
+                "no copy could be made" if is_finite else f'"{goal.metric}" was not finite'
+            )
             if board.add(checkpoint, step, numbers):
                 logger.info("step %d is the best so far", step)
         elif self._goal and abs(numbers[goal.metric] - scored[step]) > 0:

@@ -7,6 +7,7 @@ import sys
 from typing import Iterator
 
 EXIT_COULD_NOT_RUN = 2
+NEVER_TRAINED = "The script never trained an Estimator, so there was nothing to report."
 
 
 class CommandError(BaseException):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from tfhooks.core.log import logger
 from tfhooks.core.patching import patched, wrapped_method
+from tfhooks.script.errors import NEVER_TRAINED
 from tfhooks.script.imports import when_imported, when_tensorflow_is_imported
 
 if TYPE_CHECKING:
@@ -54,8 +55,9 @@ class WatchedProcess:
 
     def _sum_up(self) -> None:
         # Where there are several processes, any of the others may have trained.
-        if not self._has_relatives and not (self._watcher and self._watcher.has_trained):
-            logger.warning("The script never trained an Estimator, so there was nothing to report.")
+        why = self._watcher.why_untrained if self._watcher else NEVER_TRAINED
+        if why and not (self._has_relatives and why == NEVER_TRAINED):
+            logger.warning("%s", why)
         if self._watcher:
             self._watcher.conclude()
 

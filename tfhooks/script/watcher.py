@@ -30,7 +30,7 @@ from tfhooks.job.signals import records_written_on_sigterm
 from tfhooks.job.training import all_trainings, forget_trainings, repeat_findings
 from tfhooks.profiling.remote import parse_addresses
 from tfhooks.script.control import Control
-from tfhooks.script.errors import CommandError, refusing
+from tfhooks.script.errors import NEVER_TRAINED, CommandError, refusing
 from tfhooks.script.interceptor import Call, intercepting
 from tfhooks.script.tpu import simulated_tpu
 from tfhooks.stopping.patience import Goal
@@ -63,7 +63,7 @@ class Watcher:
         self._users_hooks: list[tf.train.SessionRunHook] | None = None
         self._tracing = _Tracing(arguments)
         self._control = _control(arguments)
-        self._once = Once()
+        self._once, self._why_untrained = Once(), NEVER_TRAINED
         self._options = Options(
             [ConsoleWriter()],
             every_n_steps=arguments.every,
@@ -82,8 +82,10 @@ class Watcher:
         )
 
     @property
-    def has_trained(self) -> bool:
-        return any(training.run.rounds for training in all_trainings())
+    def why_untrained(self) -> str | None:
+        """None if the script has trained, or has been told that patience ran out."""
+        has_trained = any(training.run.rounds for training in all_trainings())
+        return None if has_trained or self._control.has_stopped else self._why_untrained
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -127,6 +129,13 @@ class Watcher:
             self._once.warn(
                 "--simulate-tpu has no effect: the script does not train a TPUEstimator with "
                 "use_tpu=True. Give it its own flag for that, such as --use_tpu."
+            )
+        step = checkpoint_step(estimator) if given["max_steps"] else 0
+        if step and step >= given["max_steps"]:
+            self._why_untrained = (
+                f'train() did nothing, because "{estimator.model_dir}" already has a checkpoint of '
+                f"step {step}, and max_steps is {given['max_steps']}. Raise max_steps to train on, "
+                "or use a new model_dir to start again."
             )
         hooks = [*(given["hooks"] or ()), *self._make_plugins()]
         stock = [hook for hook in hooks if isinstance(hook, tf.train.LoggingTensorHook)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -12,6 +13,7 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.checkpoints import checkpoints_in, point_at
 from tfhooks.compat import enable_estimator
+from tfhooks.compat.calls import running_eval_spec
 from tfhooks.core.log import logger
 from tfhooks.core.records import scalars_in
 from tfhooks.files import (
@@ -25,8 +27,14 @@ from tfhooks.files import (
     names_in,
     store_json,
 )
+from tfhooks.hooks.evaluation import (
+    has_one_cores_loss,
+    looks_empty,
+    measure_whole_loss,
+    true_scalars,
+)
 from tfhooks.job.training import Training, training_in
-from tfhooks.stopping.evaluations import evaluated_steps
+from tfhooks.stopping.evaluations import TAKEN_FOR_EMPTY, evaluated_steps
 from tfhooks.stopping.patience import Goal
 from tfhooks.stopping.state import GOAL_FIELDS, require_goal, store, written_at
 
@@ -65,6 +73,24 @@ class BestFolder:
 
     def offer(self, checkpoint: str, step: int, value: float) -> bool:
         """Keeps the checkpoint if it is the best so far, and returns whether it did."""
+        before = self.best
+        try:
+            self._keep_if_better(checkpoint, step, value)
+        except tf.errors.NotFoundError:
+            logger.warning(
+                'The best checkpoint so far, "%s", was deleted before it could be copied. Raise '
+                "keep_checkpoint_max, or save checkpoints less often.",
+                checkpoint,
+            )
+        except (OSError, tf.errors.OpError) as error:
+            logger.warning(
+                'The best checkpoint so far, "%s", cannot be copied: %s', checkpoint, error
+            )
+        self._tidy()
+        return self.best is not before
+
+    def _keep_if_better(self, checkpoint: str, step: int, value: float) -> None:
+        self._tidy()
         if self._is_abandoned:
             aside = free_name(f"{self._folder}_earlier")
             move(self._folder, aside)
@@ -73,8 +99,7 @@ class BestFolder:
         best = self.best
         # Copying the best's step again would overwrite the files that the manifest names.
         if not self._goal.beats(value, best and best.value) or (best and best.step == step):
-            return False
-        self._tidy()
+            return
         # The folder may have a user's own checkpoints, or ours from before a damaged manifest.
         names = itertools.chain(
             [f"model.ckpt-{step}"], (f"best{n}.ckpt-{step}" for n in itertools.count(2))
@@ -85,19 +110,10 @@ class BestFolder:
             self._unfinished,
             {"checkpoints": [name, *([os.path.basename(best.checkpoint)] if best else [])]},
         )
-        try:
-            for suffix in _suffixes_of(checkpoint):
-                copy_file(checkpoint + suffix, copy + suffix)
-            store(self._manifest, self._goal, {"step": step, "value": value, "checkpoint": name})
-            self.best = Best(step, value, copy)
-        except tf.errors.NotFoundError:
-            logger.warning(
-                'The best checkpoint so far, "%s", was deleted before it could be copied. Raise '
-                "keep_checkpoint_max, or save checkpoints less often.",
-                checkpoint,
-            )
-        self._tidy()
-        return self.best is not best
+        for suffix in _suffixes_of(checkpoint):
+            copy_file(checkpoint + suffix, copy + suffix)
+        store(self._manifest, self._goal, {"step": step, "value": value, "checkpoint": name})
+        self.best = Best(step, value, copy)
 
     def _tidy(self) -> None:
         """Ends a change of the best, also one that a kill cut short, by deleting the loser.
@@ -107,7 +123,9 @@ class BestFolder:
         unfinished = load_own_json(
             self._unfinished, {"checkpoints": lambda v: all(map(is_text, v))}
         )
-        if unfinished is not None:
+        if unfinished is None:
+            return
+        with contextlib.suppress(OSError, tf.errors.OpError):  # The next offer tries again.
             kept = self.best and os.path.basename(self.best.checkpoint)
             if kept:
                 point_at(self._folder, [kept])
@@ -132,31 +150,24 @@ def _suffixes_of(checkpoint: str) -> list[str]:
     return [".index", *data, *(".meta" for match in found if match[1] == "meta")]
 
 
-def numbers_in(evaluation: Mapping[str, Any], goal: Goal) -> dict[str, float]:
-    """The scalars in a result of `Estimator.evaluate`, which must include the goal's metric."""
-    numbers = scalars_in(evaluation)
-    if goal.metric not in numbers:
-        raise goal.not_among(numbers, "the evaluation's scalars")
-    return numbers
-
-
 class BestCheckpointExporter:
     """Copies the checkpoint with the best `metric` to `model_dir/export/best`.
 
     ```
-    exporter = tfhooks.BestCheckpointExporter("accuracy", mode="max")
+    exporter = tfhooks.BestCheckpointExporter("accuracy")
     eval_spec = tf.estimator.EvalSpec(eval_input_fn, exporters=[exporter])
     ```
 
-    `mode` is "min" or "max", and a gain counts if it is more than `min_delta`. `name` replaces
-    "best" in the path. `tf.train.latest_checkpoint` of that folder is the best checkpoint.
+    `mode` is "min" or "max", unless the metric's name tells. A gain counts if it is more than
+    `min_delta`. `name` replaces "best" in the path.
+    `tf.train.latest_checkpoint` of that folder is the best checkpoint.
     """
 
     def __new__(cls: Any, *args: Any, **kwargs: Any) -> BestCheckpointExporter:
         return object.__new__(_as_exporter(cls))
 
     def __init__(
-        self, metric: str, *, mode: str = "min", min_delta: float = 0.0, name: str = "best"
+        self, metric: str, *, mode: str | None = None, min_delta: float = 0.0, name: str = "best"
     ) -> None:
         self._goal = Goal(metric, mode, min_delta)
         self._name = name
@@ -175,12 +186,16 @@ class BestCheckpointExporter:
         is_the_final_export: bool,
     ) -> str | None:
         """Returns the path of the copy, or None if this checkpoint is not the best."""
-        value = numbers_in(eval_result, self._goal)[self._goal.metric]
         training = training_in(getattr(estimator, "model_dir", None))
-        folder, step = (
-            BestFolder(export_path, self._goal, training),
-            int(eval_result["global_step"]),
-        )
+        self._goal.explain(training.once)
+        numbers, step = scalars_in(eval_result), int(eval_result["global_step"])
+        value = self._goal.value_in(numbers)
+        if looks_empty(numbers):
+            logger.warning(TAKEN_FOR_EMPTY, step)
+            return None
+        if self._goal.metric == "loss" and has_one_cores_loss(estimator):
+            value = _whole_loss(estimator, eval_result, checkpoint_path)
+        folder = BestFolder(export_path, self._goal, training)
         self._name_unscored(estimator, step)
         kept = folder.offer(checkpoint_path, step, value)
         return folder.best.checkpoint if kept and folder.best else None
@@ -201,6 +216,21 @@ class BestCheckpointExporter:
                 "Lower the EvalSpec's throttle_secs and start_delay_secs, or save less often.",
                 ", ".join(map(str, unscored)),
             )
+
+
+def _whole_loss(estimator: Any, result: Mapping[str, Any], checkpoint: str) -> float:
+    """An exporter first meets its Estimator after an evaluation, so it may have to repeat that."""
+    spec = running_eval_spec()
+    if spec and "loss" not in true_scalars(estimator, result, spec.name):
+        measure_whole_loss(estimator)
+        estimator.evaluate(spec.input_fn, spec.steps, checkpoint_path=checkpoint, name=spec.name)
+    loss = true_scalars(estimator, result, spec and spec.name).get("loss")
+    if loss is None:
+        raise ValueError(
+            "On a TPU, the loss that evaluate() returns is core 0's alone. Use this exporter in "
+            "tf.estimator.train_and_evaluate, or wrap the model_fn with tfhooks.instrument."
+        )
+    return loss
 
 
 @functools.lru_cache(maxsize=None)

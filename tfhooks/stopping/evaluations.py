@@ -5,17 +5,22 @@ from __future__ import annotations
 import math
 import os
 import time
-from typing import Iterator
+from typing import Callable, Iterator
 
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.events import events_from
 from tfhooks.core.log import Once, logger
 from tfhooks.files import names_in
+from tfhooks.hooks.evaluation import looks_empty
 from tfhooks.stopping.patience import Curve, Patience
 from tfhooks.stopping.state import IsAbandoned
 
 FIRST_SILENCE_SECS = 30 * 60.0
+TAKEN_FOR_EMPTY = (
+    "All numbers in the evaluation of step %d are 0, as when its input is empty, so it does not "
+    "count."
+)
 _LAST_TAG_OF_AN_EVALUATION = "checkpoint_path"  # Estimator writes it after the metrics.
 
 
@@ -60,9 +65,19 @@ class EventFile:
 
 
 class Evaluations:
-    """Shows `patience` the evaluations in `folder`, whether summaries of TensorFlow 1 or 2."""
+    """Shows `patience` the evaluations in `folder`, whether summaries of TensorFlow 1 or 2.
 
-    def __init__(self, folder: str, patience: Patience, is_abandoned: IsAbandoned) -> None:
+    `whole_loss` gives a step's value where the event files have only one TPU core's loss.
+    """
+
+    def __init__(
+        self,
+        folder: str,
+        patience: Patience,
+        is_abandoned: IsAbandoned,
+        whole_loss: Callable[[int], float | None] | None = None,
+    ) -> None:
+        self._whole_loss = whole_loss
         self._folder, self._goal, self._is_abandoned = folder, patience.goal, is_abandoned
         self._curve = Curve(patience)
         self._files: dict[str, EventFile] = {}
@@ -121,15 +136,25 @@ class Evaluations:
             gaps += [self._last_steps[max(before)]] if before else []
 
     def _value_in(self, event: tf.Event) -> float | None:
-        for value in event.summary.value:
-            if value.tag == self._goal.metric and _is_number(value):
-                is_tensor = value.HasField("tensor")
-                return float(
-                    tf.make_ndarray(value.tensor).item() if is_tensor else value.simple_value
-                )
-        if not self._last_steps:
-            self._others.note(event)
-        return None
+        numbers = {each.tag: _number(each) for each in event.summary.value if _is_number(each)}
+        if self._goal.metric not in numbers:
+            if not self._last_steps:
+                self._others.note(event)
+            return None
+        if event.step == 0:  # If Estimator finds no checkpoint, it evaluates untrained weights.
+            return None
+        if looks_empty(numbers):
+            self._once.warn(TAKEN_FOR_EMPTY % event.step, topic="empty")
+            return None
+        if self._whole_loss is None:
+            return numbers[self._goal.metric]
+        loss = self._whole_loss(event.step)
+        if loss is None:
+            self._once.warn(
+                f'The loss in "{self._folder}" is one TPU core\'s, so it does not count. '
+                "Start the process that evaluates with `tfhooks run`, which measures all cores'."
+            )
+        return loss
 
     def _could_not_read(self, path: str, error: tf.errors.OpError) -> None:
         if not isinstance(error, tf.errors.NotFoundError):
@@ -165,6 +190,11 @@ class _OtherNames:
                 self.are_complete |= self._step not in (None, event.step)
                 self._step = event.step
             self.are_complete |= value.tag == _LAST_TAG_OF_AN_EVALUATION
+
+
+def _number(value: tf.Summary.Value) -> float:
+    is_tensor = value.HasField("tensor")
+    return float(tf.make_ndarray(value.tensor).item() if is_tensor else value.simple_value)
 
 
 def _is_number(value: tf.Summary.Value) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+import os
 import time
 from typing import Any, Callable, Mapping
 
@@ -16,7 +18,8 @@ from tfhooks.core.cadence import Cadence
 from tfhooks.core.log import Once, logger
 from tfhooks.core.records import Row
 from tfhooks.core.window import Window
-from tfhooks.files import DamagedFileError, Path, as_path
+from tfhooks.files import DamagedFileError, Path, as_path, is_inside
+from tfhooks.hooks.evaluation import has_one_cores_loss, measure_whole_loss
 from tfhooks.hooks.rows import RowHook
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.job.job import Job, current_job, keep_track
@@ -30,13 +33,14 @@ class EarlyStoppingHook(RowHook):
     """Stops once `patience` observations in a row fail to beat the best by more than `min_delta`.
 
     ```
-    tfhooks.EarlyStoppingHook("accuracy", mode="max", patience=5, eval_dir="model/eval")
+    tfhooks.EarlyStoppingHook("accuracy", patience=5, eval_dir="model/eval")
     tfhooks.EarlyStoppingHook("loss", patience=5, metrics=metrics, state_dir="model")
     ```
 
     An observation is an evaluation in `eval_dir`, the Estimator's own unless given, where the
     hook looks on its cadence. Given `metrics`, a `HostCallBuilder` or a dict of tensors, it is a
-    window of training steps. Those before step `min_steps` are ignored. `mode` is "min" or "max".
+    window of training steps. Those before step `min_steps` are ignored. `mode` is "min" or "max",
+    unless the metric's name tells.
 
     With `state_dir`, `early_stopping.json` there carries patience across restarts. A job that has
     stopped trains no further step. In a cluster, give the hook to every worker, and to the
@@ -50,7 +54,7 @@ class EarlyStoppingHook(RowHook):
         metric: str,
         *,
         patience: int,
-        mode: str = "min",
+        mode: str | None = None,
         min_delta: float = 0.0,
         eval_dir: Path | None = None,
         metrics: HostCallBuilder | Mapping[str, Any] | None = None,
@@ -67,7 +71,7 @@ class EarlyStoppingHook(RowHook):
         super().__init__(metrics)
         goal = Goal(metric, mode, min_delta)
         self._patience = Patience(goal, whole_number("patience", patience), min_steps)
-        self._topic = repr((metric, mode, patience, min_delta, min_steps, metrics is None))
+        self._topic = repr((metric, goal.mode, patience, min_delta, min_steps, metrics is None))
         self._reads_rows = metrics is not None
         self._eval_dir = None if eval_dir is None else as_path("eval_dir", eval_dir)
         self._state_dir = None if state_dir is None else as_path("state_dir", state_dir)
@@ -95,11 +99,14 @@ class EarlyStoppingHook(RowHook):
 
     def begin(self) -> None:
         job = current_job()
+        if job.estimator and not self._reads_rows and self._patience.goal.metric == "loss":
+            measure_whole_loss(job.estimator)
         if job.mode == EVAL:
             end_evaluator_when(self._topic, lambda: self._evaluators_condition(job))
             return
         super().begin()
         job.shared(keep_track)
+        self._patience.goal.explain(job.once)
         self._agreement = agreement_for_graph(self._topic, self._every_n_steps)
         names = [metric.name for metric in self._transport.metrics]
         if self._reads_rows and self._patience.goal.metric not in names:
@@ -231,7 +238,15 @@ class EarlyStoppingHook(RowHook):
                 "EarlyStoppingHook has nothing to watch outside an Estimator. Give it eval_dir, "
                 "a folder of event files, or metrics."
             )
-        return Evaluations(folder, self._patience, job.training.resume.is_abandoned)
+        whole_loss = None
+        if (
+            self._patience.goal.metric == "loss"
+            and has_one_cores_loss(job.estimator)
+            and is_inside(folder, job.estimator.model_dir)
+            and os.path.basename(folder).startswith("eval")
+        ):
+            whole_loss = functools.partial(job.training.evaluation_loss, folder)
+        return Evaluations(folder, self._patience, job.training.resume.is_abandoned, whole_loss)
 
     def _open_state(self, job: Job) -> StateFile | None:
         if self._state_dir is None:

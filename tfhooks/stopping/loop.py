@@ -13,8 +13,8 @@ from tfhooks.core.arguments import whole_number
 from tfhooks.core.log import logger
 from tfhooks.core.records import Record, eval_name
 from tfhooks.files import passes
+from tfhooks.hooks.evaluation import BatchCounter, measure_whole_loss, true_scalars
 from tfhooks.job.training import training_in
-from tfhooks.stopping.best import numbers_in
 from tfhooks.stopping.patience import Goal
 from tfhooks.stopping.rounds import Rounds, Stop
 from tfhooks.stopping.scoreboard import Scoreboard
@@ -45,7 +45,7 @@ def train_and_evaluate(
     eval_every_n_steps: int,
     eval_steps: int | None = None,
     metric: str = "loss",
-    mode: str = "min",
+    mode: str | None = None,
     patience: int | None = None,
     min_delta: float = 0.0,
     hooks: Iterable[tf.train.SessionRunHook] = (),
@@ -61,8 +61,9 @@ def train_and_evaluate(
 
     It evaluates `eval_steps` batches (None: all) at each multiple of `eval_every_n_steps` and at
     the end. It stops once `patience` evaluations in a row fail to beat the best `metric` by more
-    than `min_delta`; `mode` is "min" or "max". `hooks` go to training. A run that diverges
-    returns, and does not raise. The training input goes on from one round to the next.
+    than `min_delta`; `mode` is "min" or "max", unless the metric's name tells. `hooks` go to
+    training. A run that diverges returns, and does not raise. The training input goes on from one
+    round to the next.
     """
     max_steps = whole_number("max_steps", max_steps)
     every = whole_number("eval_every_n_steps", eval_every_n_steps)
@@ -72,6 +73,7 @@ def train_and_evaluate(
     passes(estimator.model_dir)
     skip_damaged_checkpoints(estimator.model_dir)
     training.start()
+    measure_whole_loss(estimator)
     board = Scoreboard(estimator.model_dir, goal, patience)
     board.warn_if_out_of_reach(every, max_steps, "lower eval_every_n_steps")
     rounds = Rounds(estimator, every, board)
@@ -80,9 +82,13 @@ def train_and_evaluate(
         estimator.train(train_input_fn, hooks=[own, *(hooks or ())], max_steps=max_steps)
 
     def evaluate(checkpoint: str) -> None:
-        result = estimator.evaluate(eval_input_fn, eval_steps, checkpoint_path=checkpoint)
-        step, numbers = int(result["global_step"]), numbers_in(result, goal)
-        value = numbers[goal.metric]
+        counter = BatchCounter()
+        result = estimator.evaluate(eval_input_fn, eval_steps, [counter], checkpoint)
+        step, numbers = int(result["global_step"]), true_scalars(estimator, result, None)
+        value = goal.value_in(numbers)
+        if not counter.has_read:
+            logger.warning("The evaluation of step %d read no example, so it does not count.", step)
+            return
         # A bad example or a metric of 0/0 gives NaN too, but leaves the weights finite.
         if not math.isfinite(value + numbers.get("loss", 0.0)):
             variable = non_finite_variable(checkpoint)

@@ -6,25 +6,43 @@ import math
 from typing import Collection, Mapping, NamedTuple
 
 from tfhooks.core.arguments import one_of, positive_number, whole_number
+from tfhooks.core.direction import direction_of
+from tfhooks.core.log import Once
 
 
 class Goal:
     """A metric's name, and what counts as an improvement of it."""
 
-    def __init__(self, metric: str, mode: str, min_delta: float = 0.0) -> None:
+    def __init__(self, metric: str, mode: str | None, min_delta: float = 0.0) -> None:
         if not isinstance(metric, str) or not metric:
             raise ValueError(f'metric must be a name such as "loss", not {metric!r}.')
         self.metric = metric
+        self._is_inferred, mode = mode is None, mode or direction_of(metric)
+        if mode is None:
+            raise ValueError(
+                f'The name "{metric}" does not tell whether lower or higher is better. Give '
+                'mode="min" or mode="max".'
+            )
         self.mode = one_of("mode", mode, ("min", "max"))
         self.min_delta = positive_number("min_delta", min_delta, or_zero=True)
 
+    def explain(self, once: Once) -> None:
+        if self._is_inferred:
+            way = "lower" if self.mode == "min" else "higher"
+            once.explain(f'Going by its name, a {way} "{self.metric}" is better.')
+
     def beats(self, value: float, best: float | None) -> bool:
-        """NaN never does. Nor does an infinity, which nothing could beat afterwards."""
+        """NaN is never better. Nor is an infinity, which nothing could beat afterwards."""
         if not math.isfinite(value):
             return False
         if best is None:
             return True
         return (best - value if self.mode == "min" else value - best) > self.min_delta
+
+    def value_in(self, numbers: Mapping[str, float]) -> float:
+        if self.metric not in numbers:
+            raise self.not_among(numbers, "the evaluation's scalars")
+        return numbers[self.metric]
 
     def not_among(self, names: Collection[str], where: str) -> ValueError:
         """The error for a misspelt metric."""

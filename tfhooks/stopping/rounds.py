@@ -34,7 +34,7 @@ class Rounds(Hook):
     """
 
     def __init__(self, estimator: Any, every: int, board: Scoreboard) -> None:
-        self._estimator, self._every, self._board = estimator, every, board
+        self.estimator, self._every, self._board = estimator, every, board
         self._pausable: PausableSession | None = None
         self._pause = contextlib.ExitStack()
         self._evaluated = board.last_step
@@ -61,9 +61,9 @@ class Rounds(Hook):
         If that raises, the training stays paused.
         """
         while True:
-            step = checkpoint_step(self._estimator)
+            step = checkpoint_step(self.estimator)
             if step > self._evaluated:
-                evaluate(self._estimator.latest_checkpoint())
+                evaluate(tf.train.latest_checkpoint(self.estimator.model_dir))
                 self._evaluated = step
             if not self.is_paused:
                 return self._why_it_ended(step)
@@ -93,7 +93,7 @@ class Rounds(Hook):
         super().begin()
         if not self._job.savers:
             raise NoCheckpointsError(
-                f'Training would leave no checkpoint in "{self._estimator.model_dir}" to evaluate. '
+                f'Training would leave no checkpoint in "{self.estimator.model_dir}" to evaluate. '
                 "Set save_checkpoints_steps or save_checkpoints_secs in the RunConfig."
             )
         self._job.shared(keep_track)

@@ -21,6 +21,7 @@ class Scoreboard:
         folder = os.path.join(model_dir, "export", "best")
         self._folder = BestFolder(folder, goal, self.training) if goal else None
         self._count_misses()
+        self.goal.explain(self.training.once)
 
     @property
     def best(self) -> Best | None:
