@@ -38,7 +38,7 @@ def run(request, capfd):
         (debug.print_shape, "run 7 x: shape [3]"),
         (debug.print_static_shape, "run 7 x: static shape [None]"),
         (debug.print_message, "run 7 x"),
-        (debug.print_checksum, "run 7 x: checksum 20"),
+        (debug.print_checksum, "run 7 x: checksum 38"),
     ],
 )
 def test_each_helper_prints_one_line(run, helper, line):
@@ -93,7 +93,7 @@ def test_a_variable_is_read_after_the_op_that_is_its_trigger(capfd, use_resource
         session.run(tf.global_variables_initializer())
         for _ in range(3):
             session.run(train_op)
-    assert re.findall(r"w: checksum (\d)", capfd.readouterr().err) == ["1", "2", "3"]
+    assert re.findall(r"w: checksum (\d)", capfd.readouterr().err) == ["2", "4", "6"]
 
 
 def test_a_trigger_may_be_anything_that_a_session_fetches(capfd):
@@ -157,10 +157,11 @@ def test_a_sparse_gradient_stays_sparse(run):
         np.arange(6).reshape(2, 3),
         np.arange(6).reshape(2, 3).T,
         np.zeros(0),
+        np.float32([0.25]),
     ],
 )
 def test_the_checksum_is_exact_for_narrow_types(run, values):
-    expected = sum(index * value for index, value in enumerate(values.ravel().tolist()))
+    expected = sum(index * value for index, value in enumerate(values.ravel().tolist(), 1))
     _, printed = run(lambda x: debug.print_checksum(x, "x"), values)
     text = printed.partition("x: checksum ")[2].split()[0]
     if values.dtype.kind == "f":

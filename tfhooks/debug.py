@@ -95,7 +95,7 @@ def print_message(tensor: Any, label: str, *, prefix: str = "", trigger: Any = N
 
 
 def print_checksum(tensor: Any, label: str, *, prefix: str = "", trigger: Any = None) -> Any:
-    """Prints the sum of each element times its flat index, to compare two runs by one number.
+    """Prints the sum of each element times its position, from 1, to compare runs by one number.
 
     Unlike a plain sum, it changes when elements change places. Integers and booleans are summed
     in int64, and floats of any width in float64. Arguments are as for `print_tensor`.
@@ -110,8 +110,8 @@ def print_checksum(tensor: Any, label: str, *, prefix: str = "", trigger: Any = 
     if not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
         raise TypeError(f'print_checksum needs real numbers, and "{label}" is {dtype.name}.')
     wide = tf.float64 if dtype.is_floating else tf.int64
-    indices = tf.cast(tf.range(tf.size(values, out_type=tf.int64)), wide)
-    total = tf.reduce_sum(tf.cast(values, wide) * indices)
+    positions = tf.cast(tf.range(tf.size(values, out_type=tf.int64)) + 1, wide)
+    total = tf.reduce_sum(tf.cast(values, wide) * positions)
     digits = {"precision": 15, "shortest": True} if dtype.is_floating else {}  # tf.print rounds.
     line = tf.strings.join([heading, "checksum", tf.as_string(total, **digits)], " ")
     return _after(tf.print(line), tensor, trigger)
