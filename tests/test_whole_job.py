@@ -17,7 +17,7 @@ from tests.support.events import load_scalars
 from tests.support.regression import BATCH, BATCHES, RATE, X, Y, batches_from
 
 # For each dtype, what is added to a pass's number. float32 could not hold the wide ones.
-OFFSETS = {"float32": 0.5, "float64": 1e300, "int32": 2**25, "int64": 2**45}
+OFFSETS = {"float32": 0.5, "float64": 2.0**40, "int32": 2**25, "int64": 2**45}
 
 
 class Plan(NamedTuple):

@@ -3,7 +3,9 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import tfhooks
+from tests.support.events import load_events
 from tests.support.regression import PATHS, Job, Recorder, log_loss, numpy_steps
+from tests.support.versions import IS_TF1
 from tfhooks.host_call import builder, outfeed
 
 REDUCE = {"mean": np.mean, "sum": np.sum, "max": np.max, "min": np.min, "first": lambda v: v[0]}
@@ -321,3 +323,44 @@ def test_the_most_metrics_work_and_one_more_is_refused(metrics):
     with pytest.raises(ValueError, match="limit of 10,000 metrics"):
         metrics.scalar("more", one)
     assert sum(report(metrics).values()) == 10_000
+
+
+@pytest.mark.skipif(IS_TF1, reason="TensorFlow 1 has mixed precision only on a GPU")
+def test_automatic_mixed_precision_rounds_no_other_value(tmp_path):
+    config, records = tf.ConfigProto(), Recorder()
+    rewrites = config.graph_options.rewrite_options
+    rewrites.auto_mixed_precision_cpu, rewrites.min_graph_nodes = rewrites.ON, -1
+    with tf.Graph().as_default():
+        train_op = tf.assign_add(tf.train.get_or_create_global_step(), 1)
+        given = tf.placeholder(tf.float32, [3])
+        products = tf.fill([70_001, 1], given[0] * 1) @ tf.ones([1, 1])
+        metrics = tfhooks.HostCallBuilder(tmp_path, every_n_steps=1)
+        metrics.scalars({"rounded": tf.reduce_max(products), "large": given[1], "small": given[2]})
+        metrics.histogram("products", products)
+        metrics.histogram("fewer", products[:3001])
+        metrics.build(train_op)
+        hooks = [tfhooks.LoggingHook(metrics, writers=records)]
+        with tf.train.MonitoredTrainingSession(hooks=hooks, config=config) as session:
+            session.run(train_op, {given: [0.1, 419_164, 1e-8]})
+    assert records == [(1, {"rounded": np.float16(0.1), "large": 419_164, "small": np.float32(1e-8)})]
+    events = load_events(tmp_path)
+    for tag, count in [("products", 70_001), ("fewer", 3001)]:
+        assert tf.make_ndarray(events.Tensors(tag)[0].tensor_proto)[:, 2].sum() == count
+
+
+def test_a_float64_leaves_a_tpu_with_no_constant_beyond_float32s_range(tmp_path):
+    """XLA splits each float64 into two float32s, which the simulator does not."""
+    values, constants = {"zero": 0.0, "small": -1e-25, "large": 1e25, "infinite": np.inf}, []
+
+    def note_constants(built):
+        ops = [op for op in tf.get_default_graph().get_operations() if op.type == "Const"]
+        doubles = [op.get_attr("value") for op in ops if op.outputs[0].dtype == tf.float64]
+        constants.extend(n for each in doubles for n in np.abs(tf.make_ndarray(each)).ravel())
+        return built
+
+    def add_values(model):
+        model.metrics.scalars(values)
+        model.host_call = note_constants
+
+    assert train(2, tmp_path, add_values, 1) == [(1, pytest.approx(values, rel=1e-12, abs=0))]
+    assert {n for n in constants if not 1e-37 < n < 1e38} == {0, np.inf}

@@ -1,10 +1,9 @@
-"""Packs a core's scalars into two tensors, and combines the cores' tensors into a row."""
+"""Packs a core's scalars into a few tensors, and combines the cores' tensors into a row."""
 
 from __future__ import annotations
 
 from typing import Any, Callable, Dict, Mapping, NamedTuple
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import in_tpu_loop, replica_id
@@ -17,7 +16,7 @@ from tfhooks.host_call.tensors import read
 Packed = Dict[str, tf.Tensor]
 
 _DTYPES = {"integers": tf.int64, "floats": tf.float32, "doubles": tf.float64}
-_SCALES = 2.0 ** np.arange(-960, 961, 64)
+_TERMS = 3  # As many float32s hold the digits of a float64 or an int64.
 
 
 def _keeping_nan(reduce: Callable[..., tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
@@ -49,7 +48,11 @@ class Column(NamedTuple):
         dtype = self.value.dtype.base_dtype
         if dtype in (tf.float64, tf.uint64):
             return "doubles"
-        return "floats" if dtype.is_floating else "integers"
+        if not dtype.is_floating:
+            return "integers"
+        # Off a TPU, automatic mixed precision would round a whole float32 vector to float16 if
+        # one of its values is float16. It leaves float64 alone.
+        return "floats" if in_tpu_loop() else "doubles"
 
 
 class Scalar(NamedTuple):
@@ -93,9 +96,7 @@ class Layout:
 
     def combine(self, packed: Packed) -> tf.Tensor:
         """On the host: the row, as float64."""
-        vectors = [tf.cast(packed[key], tf.float64) for key in _DTYPES if key in packed]
-        if "doubles" in packed and packed["doubles"].dtype == tf.float32:
-            vectors[-1] = _as_doubles(vectors[-1])
+        vectors = [_as_doubles(packed[key], _DTYPES[key]) for key in _DTYPES if key in packed]
         count = vectors[0].shape.num_elements() // (1 + len(self._vectors["integers"]))
         if count == 1:
             return tf.concat(vectors, axis=0)
@@ -107,21 +108,27 @@ class Layout:
         return tf.reshape(tf.gather(candidates, chosen), [self.width])
 
 
-def _as_floats(doubles: tf.Tensor) -> tf.Tensor:
-    """A float64 cannot cross the outfeed. It goes as one of `_SCALES`, and three float32 terms."""
-    scale = tf.reduce_sum(tf.cast(tf.abs(doubles)[:, None] >= _SCALES[1:], tf.int32), axis=1)
-    rest, terms = doubles * tf.gather(1 / _SCALES, scale), []
-    for _ in range(3):
+def _as_floats(vector: tf.Tensor) -> tf.Tensor:
+    """Each value as float32 terms that add up to it, since a float64 cannot cross the outfeed.
+
+    That loses no range. A TPU holds a float64 as the sum of two float32s, as `SplitF64ToF32` in
+    XLA's util.cc describes, and so has no larger or smaller numbers than float32 has.
+    """
+    rest, terms = vector, []
+    for _ in range(_TERMS):
         terms.append(tf.cast(rest, tf.float32))
-        rest = tf.where(
-            tf.is_finite(rest), rest - tf.cast(terms[-1], tf.float64), tf.zeros_like(rest)
-        )
-    return tf.reshape(tf.stack([tf.cast(scale, tf.float32), *terms], axis=1), [-1])
+        rest -= tf.cast(terms[-1], vector.dtype)
+        rest = tf.where(tf.is_finite(terms[-1]), rest, tf.zeros_like(rest))
+    return tf.reshape(tf.stack(terms, axis=1), [-1])
 
 
-def _as_doubles(floats: tf.Tensor) -> tf.Tensor:
-    scale, high, middle, low = tf.unstack(tf.reshape(floats, [-1, 4]), axis=1)
-    return (high + (middle + low)) * tf.gather(_SCALES, tf.cast(scale, tf.int32))
+def _as_doubles(vector: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """A vector that does not arrive in its own `dtype` was sent as terms."""
+    doubles = tf.cast(vector, tf.float64)
+    if vector.dtype == dtype:
+        return doubles
+    high, middle, low = tf.unstack(tf.reshape(doubles, [-1, _TERMS]), axis=1)
+    return high + (middle + low)
 
 
 def across_replicas(packed: Packed) -> Packed:

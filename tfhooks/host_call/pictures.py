@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.events import SummaryFile
+from tfhooks.compat.graphs import in_tpu_loop
 from tfhooks.graph.tensors import is_variable
 from tfhooks.host_call.tensors import read
 
@@ -90,6 +91,11 @@ class Histogram(Picture):
         return file.histogram(step, tag, table[:in_use])
 
 
+def _as_float32(tensor: tf.Tensor) -> tf.Tensor:
+    """Automatic mixed precision spreads float16 to neighbouring ops, but not through a float64."""
+    return tf.cast(tensor if in_tpu_loop() else tf.cast(tensor, tf.float64), tf.float32)
+
+
 def _fold_slices(add: Callable[..., tf.Tensor], start: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
     """Calls `add(the result so far, float32 values, which of them count)` for all finite values.
 
@@ -97,7 +103,7 @@ def _fold_slices(add: Callable[..., tf.Tensor], start: tf.Tensor, tensor: tf.Ten
     """
 
     def add_slice(so_far: tf.Tensor, part: tf.Tensor, is_new: Any = True) -> tf.Tensor:
-        values = tf.cast(part, tf.float32)
+        values = _as_float32(part)
         counts = tf.logical_and(tf.is_finite(values), is_new)
         return add(so_far, tf.reshape(values, [-1]), tf.reshape(counts, [-1]))
 
@@ -157,7 +163,7 @@ class Image(Picture):
             )
 
     def pack(self) -> tf.Tensor:
-        images = read(self._value, tf.float32)[: self._shape[0]]
+        images = _as_float32(read(self._value, tf.float32)[: self._shape[0]])
         pixels = tf.reshape(images, [-1])
         padded = tf.pad(pixels, [[0, self.size - 1 - tf.size(pixels)]])
         count = tf.cast(tf.shape(images)[:1], tf.float32)
