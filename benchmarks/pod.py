@@ -24,8 +24,9 @@ def measure(cores: int, folder: str) -> tuple[int, float, int]:
             dequeues = [op for op in graph.get_operations() if op.type == "OutfeedDequeueTuple"]
             with tf.control_dependencies(dequeues):
                 began_at = tf.timestamp()
-            with tf.control_dependencies(tf.nest.flatten(host_fn(**tensors))):
-                return [tf.py_func(spans.append, [tf.timestamp() - began_at], [])]
+            taps = host_fn(**tensors)
+            with tf.control_dependencies([fetch for tap in taps for fetch in tap.fetches]):
+                return [*taps, tf.py_func(spans.append, [tf.timestamp() - began_at], [])]
 
         return host_call
 

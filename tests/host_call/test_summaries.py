@@ -1,10 +1,15 @@
+import resource
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
 import tfhooks
 from tests.support.events import load_events, load_scalars
+from tests.support.jobs import wait_until
 from tests.support.regression import PATHS, Job, X, Y, numpy_steps
+from tfhooks.host_call import summaries
+from tfhooks.writers import tensorboard
 
 
 def hook_if_plain(path, model):
@@ -153,10 +158,40 @@ def test_an_evaluation_writes_one_record_and_its_first_batchs_pictures(tmp_path,
     assert_histogram_of(Y[0], histograms(logdir, "eval/labels")[3])
 
 
-def test_a_local_logdir_is_refused_with_a_remote_worker(tmp_path):
-    remote = job(2, tmp_path, lambda model: None, master="grpc://localhost:1")
-    with pytest.raises(ValueError, match=r'log" is a local folder.*gs://.*TensorBoardWriter'):
-        remote.train(1)
+@pytest.mark.parametrize("path", PATHS)
+def test_a_full_disk_loses_only_the_summaries_of_its_time(tmp_path, path, log):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    class FillDisk(tf.train.SessionRunHook):
+        def after_run(self, run_context, run_values):
+            step = run_context.session.run(tf.train.get_global_step())
+            wait_until(lambda: step != 3 or load_scalars(tmp_path / "log"))
+            wait_until(lambda: step != 9 or log)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, usual[1]) if 3 <= step < 9 else usual)
+
+    try:
+        watched = job(path, tmp_path, lambda model: model.metrics.scalar("loss", model.loss))
+        watched.train(12, hooks=[FillDisk()])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    losses = dict(load_scalars(tmp_path / "log")["loss"])
+    assert {2, 10, 12} <= set(losses) <= {2, 6, 8, 10, 12}  # A TPU's rows may lag its loop.
+    assert losses == pytest.approx({n: numpy_steps(12)[n].loss for n in losses}, rel=1e-4)
+    assert ["Summaries cannot be written" in line for line in log] == [True]
+
+
+def test_an_object_store_gets_the_last_summaries_with_no_hook(tmp_path, monkeypatch):
+    for module in (summaries, tensorboard):
+        monkeypatch.setattr(module, "is_local", lambda path: False)
+    monkeypatch.setattr(summaries, "FLUSH_SECS", 0.2)
+    kept = []  # A file would also be flushed by the garbage collector.
+
+    def add_values(model):
+        kept.append(model)
+        model.metrics.scalar("loss", model.loss)
+
+    job("cpu", tmp_path, add_values).train(4)
+    wait_until(lambda: len(load_scalars(tmp_path / "log").get("loss", ())) == 2)
 
 
 def test_an_unwritable_logdir_is_refused(tmp_path):

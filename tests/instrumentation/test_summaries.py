@@ -90,8 +90,9 @@ def test_summaries_that_are_switched_off_stay_off(tmp_path):
     assert not list(tmp_path.glob("tfhooks*/events*"))
 
 
-def test_a_remote_worker_with_a_local_model_dir_loses_only_histograms(tmp_path, log):
+def test_a_remote_worker_with_a_local_model_dir_loses_no_summary(tmp_path, log):
     with remote_worker() as address:
         run(2, tmp_path, summarise, master=address)
     assert dict(load_scalars(tmp_path / "tfhooks")["fit/bias"]) == BIASES
-    assert [line.split('"')[1] for line in warnings(log)] == ["spread"]
+    assert len(load_events(tmp_path / "tfhooks_histograms").Tensors("spread")) == 2
+    assert warnings(log) == []

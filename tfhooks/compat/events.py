@@ -1,10 +1,9 @@
-"""Event files: the ops that write them from a graph, and reading one from the middle."""
+"""Event files: reading one from the middle, and what a graph's summary ops would write."""
 
 from __future__ import annotations
 
 import itertools
 import time
-import uuid
 from typing import Any, Callable, Iterator
 
 import numpy as np
@@ -14,53 +13,6 @@ from tensorflow.python.lib.io import tf_record
 from tensorflow.python.ops import gen_summary_ops, summary_ops_v2
 
 from tfhooks.core.patching import patched
-
-_NEVER = 2**31 - 1
-_RED = [255, 0, 0, 255]
-
-
-class SummaryFile:
-    """An event file that the graph writes, and that reaches the disk only at `flush`."""
-
-    def __init__(self, logdir: str) -> None:
-        # TensorBoard reads files in the order of their names, which otherwise have only seconds.
-        name = f"{time.time_ns()}.{uuid.uuid4().hex[:8]}"
-        self._writer = gen_summary_ops.summary_writer(shared_name=name)
-        self.open = gen_summary_ops.create_summary_file_writer(
-            self._writer, logdir, max_queue=_NEVER, flush_millis=_NEVER, filename_suffix=f".{name}"
-        )
-
-    def restart_after(self, step: tf.Tensor, *waits_for: tf.Operation) -> None:
-        """Makes opening the file also tell TensorBoard to forget the steps after this one."""
-        field = tf.io.encode_proto(
-            [[1]], [tf.reshape(step + 1, [1, 1])], ["step"], "tensorflow.Event"
-        )
-        event = tf.strings.join([restart_event(0).SerializeToString(), field[0]])
-        for _ in range(2):
-            with tf.control_dependencies([self.open, *waits_for]):
-                self.open = gen_summary_ops.import_event(self._writer, event)
-
-    def leave_to_tpu_estimator(self) -> None:
-        """Has TPUEstimator open the file before the first step, and flush it after the last."""
-        tf.add_to_collection(summary_ops_v2._SUMMARY_WRITER_INIT_COLLECTION_NAME, self.open)
-
-    def scalar(self, step: tf.Tensor, tag: str, value: tf.Tensor) -> tf.Operation:
-        return gen_summary_ops.write_scalar_summary(self._writer, step, tag, value)
-
-    def histogram(self, step: tf.Tensor, tag: str, buckets: tf.Tensor) -> tf.Operation:
-        """`buckets` has a line of left edge, right edge and count for each."""
-        metadata = tf.SummaryMetadata(plugin_data={"plugin_name": "histograms"})
-        serialised = metadata.SerializeToString()
-        return gen_summary_ops.write_summary(self._writer, step, buckets, tag, serialised)
-
-    def images(self, step: tf.Tensor, tag: str, images: tf.Tensor, most: int) -> tf.Operation:
-        not_finite = tf.constant(_RED, tf.uint8)
-        return gen_summary_ops.write_image_summary(
-            self._writer, step, tag, images, not_finite, most
-        )
-
-    def flush(self) -> tf.Operation:
-        return gen_summary_ops.flush_summary_writer(self._writer)
 
 
 def events_from(path: str, offset: int, size: int) -> Iterator[tuple[tf.Event, int]]:

@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf.tpu.topology_pb2 import TopologyProto
 from tensorflow.python.autograph.core import config as autograph
 from tensorflow.python.distribute import multi_worker_util
-from tensorflow.python.framework import ops, smart_cond
+from tensorflow.python.framework import config, ops, smart_cond
 from tensorflow.python.ops import gradients_util
 from tensorflow.python.tpu import tpu_function
 
@@ -29,6 +29,11 @@ autograph.CONVERSION_RULES = (
 GRADIENTS_FUNCTION = (gradients_util, "_GradientsHelper")
 # Whether a `tf.function` is being traced. TensorFlow 1.15 has no public name for this.
 inside_function = ops.inside_function
+
+
+def ops_are_deterministic() -> bool:
+    """Whether op determinism is on, by a call or by TF_DETERMINISTIC_OPS. 1.15 has no such mode."""
+    return getattr(config, "is_op_determinism_enabled", lambda: False)()
 
 
 def in_tpu_loop() -> bool:

@@ -112,7 +112,8 @@ class Tap:
     def __init__(self, fetches: Sequence[Any], receive: Callable[[list[Any]], None]) -> None:
         _teach_sessions_to_fetch_taps()
         # A session calls back only for a fetch that expands to at least one op.
-        self.expansion = list(fetches) or [tf.no_op("tfhooks_tap")], receive
+        self.fetches = list(fetches) or [tf.no_op("tfhooks_tap")]
+        self.expansion = self.fetches, receive
 
 
 @functools.lru_cache(maxsize=None)

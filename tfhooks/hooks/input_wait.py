@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.graphs import is_outermost
+from tfhooks.compat.graphs import is_outermost, ops_are_deterministic
 from tfhooks.compat.session import Tap
 from tfhooks.compat.tpu import add_to_feeds
 from tfhooks.core.budget import COMPUTE, HOST_CALL, INPUT, STARTUP, infeed_wait
@@ -19,6 +19,12 @@ from tfhooks.job.job import Job
 
 _READS_INPUT = re.compile(r"IteratorGetNext.*|MultiDeviceIteratorGetNext.*|QueueDequeue.*")
 _NO_WAIT = 0.1  # A dequeue that is this much quicker than its host_call found its values waiting.
+
+
+def can_time_ops(job: Job) -> bool:
+    """With op determinism the time comes from Python, which another process's ops cannot call."""
+    is_local = job.estimator is not None and job.estimator.config.master in ("", "local")
+    return is_local or not ops_are_deterministic()
 
 
 def time_input_wait(job: Job, train_op: Any, transport: FetchTransport) -> None:
@@ -41,7 +47,7 @@ class InfeedWait:
         self._job, self._budget = job, job.budget
         ops = tf.get_default_graph().get_operations()
         self._dequeues = [op for op in ops if op.type == "OutfeedDequeueTuple"]
-        self.is_measured = bool(self._dequeues)
+        self.is_measured = bool(self._dequeues) and can_time_ops(job)
         self._tap = Tap([], self._on_loop_end)
         if self.is_measured:
             self._feeds_by_step = add_to_feeds(
@@ -121,5 +127,8 @@ def _reads_input(op: tf.Operation) -> bool:
 
 
 def _time_after(ops: list[Any]) -> tf.Tensor:
+    ops = tf.nest.flatten([op.fetches if isinstance(op, Tap) else op for op in ops])
     with tf.control_dependencies(ops):
+        if ops_are_deterministic():  # TensorFlow's own clock then raises.
+            return tf.reshape(tf.py_func(time.time, [], tf.float64), [])
         return tf.timestamp()

@@ -10,7 +10,7 @@ from tfhooks.core.budget import COMPUTE, INPUT, OTHER, PAUSES, STARTUP, by_part
 from tfhooks.core.cadence import Cadence
 from tfhooks.core.records import Row
 from tfhooks.core.verdict import Spent, advice
-from tfhooks.hooks.input_wait import InfeedWait, time_input_wait
+from tfhooks.hooks.input_wait import InfeedWait, can_time_ops, time_input_wait
 from tfhooks.hooks.reporting import ReportingHook
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.host_call.fetch import FetchTransport
@@ -67,14 +67,18 @@ class TimeBudgetHook(ReportingHook):
         if job.tpu:
             self._infeed = InfeedWait(job)
             self._measures_input = self._infeed.is_measured
-        elif train_op is not None and isinstance(transport, FetchTransport):
+        elif train_op is not None and isinstance(transport, FetchTransport) and can_time_ops(job):
             self._measures_input = True
             if self._is_the_first:
                 time_input_wait(job, train_op, transport)
         if not self._measures_input:
+            why = (
+                "To tell them apart, give TimeBudgetHook metrics=, a HostCallBuilder."
+                if can_time_ops(job)
+                else "With op determinism, only an Estimator with no remote master can time it."
+            )
             job.once.explain(
-                "time/input is left out, and the wait for input is part of time/compute. To tell "
-                "them apart, give TimeBudgetHook metrics=, a HostCallBuilder."
+                f"time/input is left out, and the wait for input is part of time/compute. {why}"
             )
 
     def _reading_before(self) -> dict[str, float]:

@@ -6,13 +6,14 @@ from typing import Any, Mapping
 
 import tensorflow.compat.v1 as tf
 
+from tfhooks.checkpoints import checkpoint_step
 from tfhooks.compat.calls import TRAIN
 from tfhooks.compat.estimator import is_tpu_estimator
 from tfhooks.compat.graphs import in_tpu_loop
 from tfhooks.core.arguments import one_of, whole_number
 from tfhooks.core.records import check_name
 from tfhooks.core.window import WINDOWS
-from tfhooks.files import Path, as_path, is_local, passes
+from tfhooks.files import Path, as_path, passes
 from tfhooks.graph.updates import own_to_each_core
 from tfhooks.host_call import classification
 from tfhooks.host_call.fetch import FetchTransport
@@ -118,9 +119,12 @@ class HostCallBuilder:
             self._leave_out_running_totals(job)
         layout = Layout(self._scalars, self._counts)
         summaries = None
-        if self._logdir is not None and self._logdir_works:
+        if self._logdir is not None:
             every_n_steps = None if train_op is None else self._every_n_steps
-            summaries = Summaries(self._logdir, list(self._pictures.values()), every_n_steps)
+            pictures = list(self._pictures.values())
+            summaries = Summaries(self._logdir, layout.metrics, pictures, every_n_steps)
+            # A hook reads the step from its session. There may be none.
+            summaries.start(checkpoint_step(job.estimator) if job.estimator else 0)
         with tf.name_scope("tfhooks"):
             with tf.control_dependencies([] if train_op is None else [tf.group(train_op)]):
                 step = read(tf.train.get_global_step(), tf.int64)
@@ -183,15 +187,8 @@ class HostCallBuilder:
                 "steps out of every window. Remove it from TPUConfig, and give the hook "
                 "every_n_steps instead."
             )
-        if self._logdir is None:
-            return job
-        if tpu and tpu.is_remote and is_local(self._logdir):
-            raise ValueError(
-                f'logdir="{self._logdir}" is a local folder, but the host_call runs on the TPU\'s '
-                "own host. Use a gs:// folder, or write from this machine with "
-                "LoggingHook(metrics, writers=[tfhooks.TensorBoardWriter(logdir)])."
-            )
-        self._logdir_works = not job.rank.is_chief or passes(self._logdir)
+        if self._logdir is not None and job.rank.is_chief:
+            passes(self._logdir)
         return job
 
 

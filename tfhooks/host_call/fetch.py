@@ -7,7 +7,6 @@ from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.events import SummaryFile
 from tfhooks.compat.session import Tap
 from tfhooks.core.cluster import is_chief
 from tfhooks.core.records import NO_VALUES, Row
@@ -30,35 +29,28 @@ class FetchTransport(Transport):
         self._row = self._fetches[0] if packed else None
         self._receive_extra: Callable[[float], None] | None = None
         self._unclaimed_summaries = summaries if is_chief() else None
-        self._open_op: tf.Operation | None = None
+        self._summary_taps: list[Tap] = []
         self._training_runs: TrainingRuns | None = None
 
     def host_call(self) -> HostCall | None:
         if self._unclaimed_summaries is None:
             return None
 
-        def write_summaries(**packed: tf.Tensor) -> list[tf.Tensor]:
-            file, write = self._claim_summaries(packed)
-            file.leave_to_tpu_estimator()
-            return [write]
-
-        return write_summaries, self._packed
+        return lambda **_: self._claim_summaries(), self._packed
 
     def begin(self, job: Job) -> None:
         if self._unclaimed_summaries is not None:  # A plain EstimatorSpec has no host_call.
-            file, write = self._claim_summaries(self._packed)
-            self._fetches.append(write)
-            self._open_op = file.open
+            self._summary_taps = self._claim_summaries()
         if self.train_op is not None and job.estimator is None:
             self._training_runs = TrainingRuns(self.train_op)
-        self._request = tf.train.SessionRunArgs(Tap(self._fetches, self._deliver))
+        self._make_request()
 
     def carry(self, extra: tf.Tensor, receive: Callable[[float], None]) -> None:
         """Sends a float64 behind each row, at far less cost than a fetch. Call it in `begin`."""
         row = [] if self._row is None else [self._row]
         self._fetches[:1] = [tf.concat([*row, extra[None]], axis=0)]
         self._receive_extra = receive
-        self._request = tf.train.SessionRunArgs(Tap(self._fetches, self._deliver))
+        self._make_request()
 
     def request(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
         # The row waits for the train op, so fetching it in any other run would train a step.
@@ -70,12 +62,15 @@ class FetchTransport(Transport):
         pass
 
     def _open(self) -> None:
-        if self._open_op:
-            self._session.run(self._open_op)
+        pass
 
     def _close(self) -> None:
-        if self._open_op:
-            self.flush_summaries()
+        pass
+
+    def _make_request(self) -> None:
+        rows = Tap(self._fetches, self._deliver)
+        taps = [*self._summary_taps, rows] if self._summary_taps else rows
+        self._request = tf.train.SessionRunArgs(taps)
 
     def _deliver(self, fetched: list[Any]) -> None:
         now = time.time()
@@ -91,10 +86,8 @@ class FetchTransport(Transport):
         for receiver in self._receivers:
             receiver.on_run_end()
 
-    def _claim_summaries(self, packed: Packed) -> tuple[SummaryFile, tf.Tensor]:
+    def _claim_summaries(self) -> list[Tap]:
         assert self.summaries is not None
         self._unclaimed_summaries = None
         with tf.name_scope("tfhooks"), tf.device("/device:CPU:0"):
-            file = SummaryFile(self.summaries.logdir)
-            self._flush_op = file.flush()
-            return file, self.summaries.write(file, self.metrics, self._row, packed)
+            return [self.summaries.tap(self._row, self._packed)]

@@ -1,7 +1,8 @@
-"""The transport on a TPU: outfeed, host_call, a queue on the TPU's host, and a draining thread."""
+"""The transport on a TPU: outfeed, host_call, a queue, and a thread that drains it."""
 
 from __future__ import annotations
 
+import collections
 import threading
 import time
 from typing import Any
@@ -9,14 +10,13 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.calls import TRAIN
-from tfhooks.compat.events import SummaryFile
 from tfhooks.compat.session import Tap
 from tfhooks.core.cluster import is_chief
 from tfhooks.core.log import logger
 from tfhooks.core.records import Row
 from tfhooks.host_call.merge import HostCall
 from tfhooks.host_call.packing import Layout, Packed
-from tfhooks.host_call.summaries import HostNumber, Summaries
+from tfhooks.host_call.summaries import Summaries
 from tfhooks.host_call.transport import Transport
 from tfhooks.job.job import Job
 
@@ -26,7 +26,6 @@ _POLL_SECS = 0.1
 _LATE_ROW_POLL_SECS = 0.002
 _LATE_ROW_SECS = 60.0
 _UNFINISHED_LOOP_SECS = 2.0
-_WORKER_TIMEOUT = tf.RunOptions(timeout_in_ms=30_000)
 
 
 class OutfeedTransport(Transport):
@@ -36,7 +35,9 @@ class OutfeedTransport(Transport):
         self, layout: Layout, train_op: Any, summaries: Summaries | None, packed: Packed
     ) -> None:
         super().__init__(layout, train_op, summaries, packed)
-        self._take_all: tuple[tf.Tensor, tf.Tensor] | None = None
+        self._is_in_the_spec = False
+        self._queue: collections.deque[Row] = collections.deque()
+        self._capacity = min(MAX_QUEUED_ROWS, MAX_QUEUED_BYTES // (8 * layout.width))
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._running = self._expected = self._delivered = self._dropped = 0
@@ -44,32 +45,23 @@ class OutfeedTransport(Transport):
     def host_call(self) -> HostCall:
         return self._on_host, self._packed
 
-    def _on_host(self, **packed: tf.Tensor) -> list[Any]:
-        """TPUEstimator calls this once, under the device of the TPU's host."""
+    def _on_host(self, **packed: tf.Tensor) -> list[Tap]:
+        """TPUEstimator calls this once. Its outfeed thread fetches the results at each step."""
+        self._is_in_the_spec = True
         with tf.name_scope("tfhooks"):
             row = self._layout.combine(packed)
-            ops = [self._queue_up(row)]
-            if self.summaries is not None and is_chief():
-                file = SummaryFile(self.summaries.logdir)
-                ops.append(self.summaries.write(file, self.metrics, row, packed))
-                file.leave_to_tpu_estimator()
-                self._flush_op = file.flush()
-        return ops
+            taps = [self.summaries.tap(row, packed)] if self.summaries and is_chief() else []
+            return [*taps, Tap([row], self._queue_up)]
 
-    def _queue_up(self, row: tf.Tensor) -> tf.Operation:
-        width = self._layout.width + 1
-        capacity = min(MAX_QUEUED_ROWS, MAX_QUEUED_BYTES // (8 * width))
-        queue, dropped = tf.FIFOQueue(capacity, [tf.float64], shapes=[[width]]), HostNumber(0)
-        self._take_all = queue.dequeue_many(queue.size()), dropped.read()
-        with tf.control_dependencies([row]):
-            timed_row = tf.concat([row, [tf.timestamp()]], axis=0)
-            room = tf.minimum(capacity - queue.size(), 1)
-        # Waiting for room would stop the outfeed, and soon the TPU.
-        enqueue = queue.enqueue_many([timed_row[None][:room]])
-        return tf.group(enqueue, dropped.assign(dropped.read() + tf.cast(1 - room, tf.float64)))
+    def _queue_up(self, fetched: list[Any]) -> None:
+        """Waiting for room, or for a hook, would stop the outfeed, and soon the TPU."""
+        if len(self._queue) < self._capacity:
+            self._queue.append(Row(int(fetched[0][0]), time.time(), fetched[0]))
+        else:
+            self._dropped += 1
 
     def begin(self, job: Job) -> None:
-        if self._take_all is None:
+        if not self._is_in_the_spec:
             names = ", ".join(f'"{metric.name}"' for metric in self.metrics[:3]) or "The step"
             raise ValueError(
                 f"{names} cannot leave the TPU, because the builder's host_call is not in the "
@@ -106,6 +98,7 @@ class OutfeedTransport(Transport):
     def _open(self) -> None:
         self._read_loop_length = self._job.run_length_reader(self._session)
         self._running = self._expected = self._delivered = self._dropped = 0
+        self._queue.clear()
         self._thread = None
         self._closing = threading.Event()
 
@@ -113,19 +106,16 @@ class OutfeedTransport(Transport):
         self._closing.set()
         if self._thread is not None:
             self._thread.join()
-        try:
-            self.catch_up()
-            # A loop that failed or was interrupted sends only some of its rows.
-            deadline = time.monotonic() + _UNFINISHED_LOOP_SECS
-            while self._lacks(self._expected + self._running) and time.monotonic() < deadline:
-                time.sleep(_LATE_ROW_POLL_SECS)
-        except (tf.errors.OpError, RuntimeError) as error:
-            logger.debug("The last rows went with the TPU's session: %s", error)
+        self.catch_up()
+        # A loop that failed or was interrupted sends only some of its rows.
+        deadline = time.monotonic() + _UNFINISHED_LOOP_SECS
+        while self._lacks(self._expected + self._running) and time.monotonic() < deadline:
+            time.sleep(_LATE_ROW_POLL_SECS)
         del self._read_loop_length  # It holds the session.
         if self._dropped:
             logger.warning(
-                "%d rows were dropped, and are missing from their windows, because this process "
-                "did not read them from the TPU's host in time.",
+                "%d rows were dropped, and are missing from their windows, because the hooks did "
+                "not keep up with the TPU.",
                 self._dropped,
             )
 
@@ -136,18 +126,12 @@ class OutfeedTransport(Transport):
 
     def _poll(self) -> None:
         while not self._closing.wait(_POLL_SECS):
-            try:
-                self._drain()
-            except (tf.errors.OpError, RuntimeError) as error:
-                # If the worker or the session is gone, the training thread will say so.
-                logger.debug("No rows from the TPU's host: %s", error)
+            self._drain()
 
     def _drain(self) -> None:
         with self._lock:
-            timed_rows, dropped = self._session.run(self._take_all, options=_WORKER_TIMEOUT)
-            self._dropped = int(dropped)
-            for timed_row in timed_rows:
-                row = Row(int(timed_row[0]), float(timed_row[-1]), timed_row[:-1])
+            for _ in range(len(self._queue)):
+                row = self._queue.popleft()
                 for receiver in self._receivers:
                     receiver.on_row(row)
-            self._delivered += len(timed_rows)
+                self._delivered += 1

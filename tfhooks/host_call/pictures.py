@@ -8,7 +8,6 @@ from typing import Any, Callable
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.events import SummaryFile
 from tfhooks.compat.graphs import in_tpu_loop
 from tfhooks.graph.tensors import is_variable
 from tfhooks.host_call.tensors import read
@@ -32,14 +31,13 @@ class Picture(abc.ABC):
     @abc.abstractmethod
     def pack(self) -> tf.Tensor: ...
 
-    def write(self, file: SummaryFile, step: tf.Tensor, tag: str, cores: tf.Tensor) -> tf.Operation:
+    def summary(self, tag: str, cores: tf.Tensor) -> tf.Tensor:
+        """A serialised `Summary` of what all cores packed."""
         # Every core holds the same variable, which must count once.
-        return self._write(file, step, tag, cores[:1] if is_variable(self._value) else cores)
+        return self._summary(tag, cores[:1] if is_variable(self._value) else cores)
 
     @abc.abstractmethod
-    def _write(
-        self, file: SummaryFile, step: tf.Tensor, tag: str, cores: tf.Tensor
-    ) -> tf.Operation: ...
+    def _summary(self, tag: str, cores: tf.Tensor) -> tf.Tensor: ...
 
 
 class Histogram(Picture):
@@ -76,9 +74,7 @@ class Histogram(Picture):
         totals = _fold_slices(count, tf.zeros([_BUCKETS], tf.int32), tensor)
         return tf.concat([[low, high], tf.cast(totals, tf.float32)], axis=0)
 
-    def _write(
-        self, file: SummaryFile, step: tf.Tensor, tag: str, cores: tf.Tensor
-    ) -> tf.Operation:
+    def _summary(self, tag: str, cores: tf.Tensor) -> tf.Tensor:
         lows, highs, counts = cores[:, :1], cores[:, 1:2], tf.cast(cores[:, 2:], tf.float64)
         low, high = tf.reduce_min(lows), tf.reduce_max(highs)
         width = _bucket_width(low, high)
@@ -88,7 +84,10 @@ class Histogram(Picture):
         edges = tf.stack([tf.maximum(lefts, low), tf.minimum(lefts + width, high)], axis=1)
         table = tf.concat([tf.cast(edges, tf.float64), totals[:, None]], axis=1)
         in_use = tf.where_v2(low <= high, _bucket_of(high, low, width) + 1, 0)
-        return file.histogram(step, tag, table[:in_use])
+        metadata = tf.SummaryMetadata(plugin_data={"plugin_name": "histograms"}).SerializeToString()
+        return tf.raw_ops.TensorSummaryV2(
+            tag=tag, tensor=table[:in_use], serialized_summary_metadata=metadata
+        )
 
 
 def _as_float32(tensor: tf.Tensor) -> tf.Tensor:
@@ -169,11 +168,9 @@ class Image(Picture):
         count = tf.cast(tf.shape(images)[:1], tf.float32)
         return tf.reshape(tf.concat([count, padded], axis=0), [self.size])
 
-    def _write(
-        self, file: SummaryFile, step: tf.Tensor, tag: str, cores: tf.Tensor
-    ) -> tf.Operation:
+    def _summary(self, tag: str, cores: tf.Tensor) -> tf.Tensor:
         is_image = tf.sequence_mask(tf.cast(cores[:, 0], tf.int32), self._shape[0])
         images = tf.boolean_mask(tf.reshape(cores[:, 1:], [-1, *self._shape]), is_image)
         if self._value.dtype.base_dtype == tf.uint8:  # Floats are scaled to fill the range.
             images = tf.cast(images, tf.uint8)
-        return file.images(step, tag, images, self._max_outputs)
+        return tf.raw_ops.ImageSummary(tag=tag, tensor=images, max_images=self._max_outputs)

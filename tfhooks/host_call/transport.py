@@ -7,7 +7,6 @@ from typing import Any, Callable, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.core.log import logger
 from tfhooks.core.records import Row
 from tfhooks.host_call.merge import HostCall
 from tfhooks.host_call.packing import Layout, Packed
@@ -36,7 +35,6 @@ class Transport(abc.ABC):
         self._packed = packed
         self._receivers: list[Receiver] = []
         self._session: Any = None
-        self._flush_op: tf.Operation | None = None
 
     @abc.abstractmethod
     def host_call(self) -> HostCall | None: ...
@@ -50,6 +48,8 @@ class Transport(abc.ABC):
         is_first = session is not self._session
         if is_first:
             self._session, self._read_step, self._receivers = session, read_step, []
+            if self.summaries is not None:
+                self.summaries.start(read_step())
             self._open()
         self._receivers.append(receiver)
         return is_first
@@ -64,13 +64,8 @@ class Transport(abc.ABC):
 
     def flush_summaries(self) -> None:
         """Flushes the event file of a builder with a `logdir`."""
-        if self._flush_op is not None and self._session is not None:
-            try:
-                self._session.run(self._flush_op)
-            except (tf.errors.AbortedError, tf.errors.UnavailableError):
-                pass  # The worker is gone, and the job will say so.
-            except tf.errors.OpError as error:
-                logger.warning("The builder's summaries could not be flushed: %s", error.message)
+        if self.summaries is not None:
+            self.summaries.flush()
 
     def detach(self, receiver: Receiver) -> None:
         """The first call delivers the last rows, to every receiver."""
@@ -80,6 +75,8 @@ class Transport(abc.ABC):
             finally:
                 self._session, self._receivers = None, []
                 del self._read_step
+                if self.summaries is not None:
+                    self.summaries.close()
 
     @abc.abstractmethod
     def _open(self) -> None: ...

@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import is_in_reach, is_outermost
 from tfhooks.compat.hooks import saved_summaries
-from tfhooks.files import OUR_FOLDER, is_local
+from tfhooks.files import OUR_FOLDER
 from tfhooks.graph.tensors import is_scalar, plain_name
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.instrumentation.takeover import Takeover
@@ -45,7 +45,7 @@ def take_over_summaries(hooks: Iterable[Any], config: Any, takeover: Takeover) -
 def _report(summaries: list[tf.Tensor], model_dir: str, steps: int, takeover: Takeover) -> None:
     scalars, repeats, histograms = {}, {}, {}
     for summary in summaries:
-        tag, why = _tag(summary), _obstacle(summary, model_dir, takeover)
+        tag, why = _tag(summary), _obstacle(summary, takeover)
         if why:
             if takeover.on_tpu:
                 takeover.leave_out(f'The summary "{tag}"', why)
@@ -71,16 +71,14 @@ def _report(summaries: list[tf.Tensor], model_dir: str, steps: int, takeover: Ta
         takeover.build(builder)
 
 
-def _obstacle(summary: tf.Tensor, model_dir: str, takeover: Takeover) -> str | None:
+def _obstacle(summary: tf.Tensor, takeover: Takeover) -> str | None:
     if summary.op.type not in _CARRIED:
         return "is neither a scalar nor a histogram"
     if not is_in_reach(summary):
         return "is made inside a conditional, a loop or a function"
-    value, tpu = summary.op.inputs[1], takeover.job.tpu
-    if summary.op.type == "ScalarSummary":
-        return takeover.obstacle(value) if is_scalar(value) else "has no static scalar shape"
-    if tpu and tpu.is_remote and is_local(model_dir):
-        return "is a histogram, and the TPU's host cannot write it to a model_dir on this machine"
+    value = summary.op.inputs[1]
+    if summary.op.type == "ScalarSummary" and not is_scalar(value):
+        return "has no static scalar shape"
     return takeover.obstacle(value)
 
 

@@ -51,7 +51,7 @@ class TensorBoardWriter(FileWriter):
         require_writable(self._path)
 
     def _new_sink(self) -> Sink:
-        return _EventFiles(self._path)
+        return EventFiles(self._path)
 
     @property
     def _owner_file(self) -> str:
@@ -130,7 +130,7 @@ def _summary_encoder(tags: tuple[str, ...]) -> Callable[[Iterable[float]], bytes
     return lambda values: pack(*itertools.chain.from_iterable(zip(fixed, values)))
 
 
-class _EventFiles(Sink):
+class EventFiles(Sink):
     """One event file at a time. TensorBoard reads a folder's files in the order of their names."""
 
     def __init__(self, logdir: str) -> None:
