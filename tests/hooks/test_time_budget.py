@@ -3,13 +3,16 @@
 import json
 import time
 
+import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
 import tfhooks
 from tests.instrumentation.stock_model import batches, make_estimator, series, stock_model
 from tests.support.jobs import counting_session
-from tests.support.regression import BATCH, Recorder, X, Y
+from tests.support.python import run_python
+from tests.support.regression import BATCH, Recorder, X, Y, numpy_steps
+from tests.support.versions import IS_TF1
 from tfhooks.cli import main
 from tfhooks.core.budget import PARTS
 
@@ -122,6 +125,38 @@ def test_input_from_a_py_func_is_input_and_no_estimator_has_anothers_time(tmp_pa
     a, b = (report(tmp_path / name, capsys)["time"] for name in "ab")
     assert b["input"] > PLANTED / 2
     assert sum(a.values()) + sum(b.values()) <= wall
+
+
+DETERMINISTIC = """
+import sys
+import tfhooks
+tfhooks.compat.enable_estimator()
+from tests.hooks.test_time_budget import STEPS, batches, make_estimator, slow_batches, stock_model
+from tests.support.workers import remote_worker
+
+def train(name, path, input_fn, **config):
+    model_fn = tfhooks.instrument(stock_model(), writers=[])
+    make_estimator(path, name, model_fn, tf_random_seed=1, **config).train(input_fn, steps=STEPS)
+
+train("cpu", "plain", slow_batches)
+with tfhooks.testing.simulate_tpu(2):
+    train("tpu", 2, batches)
+    with remote_worker() as address:
+        train(sys.argv[1], 2, batches, master=address)
+"""
+
+
+@pytest.mark.any_control_flow
+@pytest.mark.skipif(IS_TF1, reason="TensorFlow 1's clock works under op determinism")
+def test_op_determinism_stops_no_job_and_a_local_ones_input_is_timed(tmp_path, capsys):
+    env = {"TF_DETERMINISTIC_OPS": "1"}
+    run_python("-c", DETERMINISTIC, tmp_path / "remote", cwd=tmp_path, env=env)
+    loss = np.mean([step.loss for step in numpy_steps(STEPS).values()])
+    for name in ("cpu", "tpu", "remote"):
+        assert dict(tfhooks.read_records(tmp_path / name))[STEPS]["loss"] == pytest.approx(
+            loss, 1e-4
+        )
+    assert report(tmp_path / "cpu", capsys)["time"]["input"] > PLANTED / 2
 
 
 def test_training_that_a_hook_runs_is_compute():
