@@ -90,7 +90,8 @@ class Inspection:
 
     def _checked_host_call(self, function: Callable[..., Any], arguments: Any) -> Any:
         named = arguments if isinstance(arguments, Mapping) else dict(enumerate(arguments))
-        is_joined = not has_broadcast_input(self._call)
+        tpu = job_of(self._call.estimator, self._call.mode).tpu
+        is_joined = not (tpu and tpu.host_gets_one_core)
         faults = {key: _fault(value, is_joined) for key, value in named.items()}
         for key, fault in faults.items():
             if fault:

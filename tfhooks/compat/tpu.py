@@ -13,8 +13,8 @@ from tfhooks.compat.estimator import is_tpu_estimator
 
 class Tpu(NamedTuple):
     cores: int
-    has_broadcast_input: bool
-    is_remote: bool
+    has_broadcast_input: bool  # Every core reads the same batch.
+    host_gets_one_core: bool  # A host_call is handed only the first core's tensors.
     host_call_every_n_steps: int
 
 
@@ -25,13 +25,12 @@ def tpu_and_batch(estimator: Any, mode: str) -> tuple[Tpu | None, int | None]:
     with estimator._ctx.with_mode(mode) as context:
         if context._is_running_on_cpu(is_export_mode=False):
             return None, context.global_batch_size
-        every = context.config.tpu_config.experimental_host_call_every_n_steps
-        tpu = Tpu(
-            context.num_replicas,
-            context.is_input_broadcast_with_iterators(),
-            context._get_master_address() not in (None, "", "local"),
-            every if mode == TRAIN else 1,
-        )
+        config, inputs = context.config.tpu_config, tf.estimator.tpu.InputPipelineConfig
+        is_broadcast = config.per_host_input_for_training is inputs.BROADCAST
+        # Despite its name, this also slices a training's BROADCAST input.
+        is_sliced = config.eval_training_input_configuration is inputs.SLICED
+        every = config.experimental_host_call_every_n_steps if mode == TRAIN else 1
+        tpu = Tpu(context.num_replicas, is_broadcast and not is_sliced, is_broadcast, every)
         return tpu, context.global_batch_size
 
 

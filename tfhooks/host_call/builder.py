@@ -19,7 +19,14 @@ from tfhooks.host_call import classification
 from tfhooks.host_call.fetch import FetchTransport
 from tfhooks.host_call.merge import HostCall
 from tfhooks.host_call.outfeed import OutfeedTransport
-from tfhooks.host_call.packing import REDUCTIONS, Column, Layout, Scalar, across_replicas
+from tfhooks.host_call.packing import (
+    REDUCTIONS,
+    Column,
+    Layout,
+    Scalar,
+    across_cores,
+    across_replicas,
+)
 from tfhooks.host_call.pictures import Histogram, Image, Picture
 from tfhooks.host_call.summaries import Summaries
 from tfhooks.host_call.tensors import as_real, as_scalar, read
@@ -132,6 +139,8 @@ class HostCallBuilder:
             if summaries is not None:
                 packed.update(summaries.pack(step))
             if in_tpu_loop():
+                if job.tpu and job.tpu.host_gets_one_core and not job.tpu.has_broadcast_input:
+                    packed = across_cores(packed, job.tpu.cores)
                 self._transport = OutfeedTransport(layout, train_op, summaries, packed)
             else:
                 packed = across_replicas(packed)

@@ -131,6 +131,22 @@ def _as_doubles(vector: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return high + (middle + low)
 
 
+def across_cores(packed: Packed, cores: int) -> Packed:
+    """On a TPU, gives each core the values of all, for a host that is handed only one core's."""
+    # Floats are what models exchange this way, so integers are sent as floats too.
+    floats = {**packed, "integers": _as_floats(packed["integers"])}
+    joined = tf.raw_ops.AllToAll(
+        input=tf.tile(tf.concat(list(floats.values()), axis=0)[None], [cores, 1]),
+        group_assignment=[list(range(cores))],
+        concat_dimension=0,
+        split_dimension=0,
+        split_count=cores,
+    )
+    sizes = [vector.shape.num_elements() for vector in floats.values()]
+    parts = tf.split(tf.reshape(joined, [cores, sum(sizes)]), sizes, axis=1)
+    return {key: tf.reshape(part, [-1]) for key, part in zip(floats, parts)}
+
+
 def across_replicas(packed: Packed) -> Packed:
     """Under `tf.distribute`, gives each replica the values of all, as a TPU's host gets them."""
     context = tf.distribute.get_replica_context()
