@@ -96,3 +96,14 @@ def test_a_remote_worker_with_a_local_model_dir_loses_no_summary(tmp_path, log):
     assert dict(load_scalars(tmp_path / "tfhooks")["fit/bias"]) == BIASES
     assert len(load_events(tmp_path / "tfhooks_histograms").Tensors("spread")) == 2
     assert warnings(log) == []
+
+
+def test_a_scalar_from_outside_the_tpu_loop_is_reported_unless_it_would_read_input(tmp_path, log):
+    def extras(model):
+        with tf.init_scope():
+            tf.summary.scalar("rate", tf.rsqrt(tf.constant(100.0)))
+            numbers = tf.data.make_one_shot_iterator(tf.data.Dataset.range(9))
+            tf.summary.scalar("next", numbers.get_next())
+
+    assert series(run(2, tmp_path, extras), "rate") == pytest.approx({2: 0.1, 4: 0.1})
+    assert ['"next" needs the op IteratorGetNext' in line for line in warnings(log)] == [True]

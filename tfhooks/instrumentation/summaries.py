@@ -30,7 +30,8 @@ def take_over_summaries(hooks: Iterable[Any], config: Any, takeover: Takeover) -
     savers = [hook for hook in hooks if _saves_from_the_loop(hook)] if takeover.on_tpu else []
     if takeover.on_tpu:
         tf.get_collection_ref(tf.GraphKeys.SUMMARIES)[:] = filter(is_outermost, summaries)
-        summaries = [summary for summary in summaries if not is_outermost(summary)]
+        # One that was made outside the loop, as T5's rate is, stays in the collection as on a CPU.
+        summaries = [s for s in summaries if s.op.type == "ScalarSummary" or not is_outermost(s)]
     if savers:
         takeover.leave_out(
             f"Summaries are written below {config.model_dir}. The script's SummarySaverHook",

@@ -10,7 +10,7 @@ from typing import Any, Mapping
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.graphs import in_tpu_loop, is_in_reach
+from tfhooks.compat.graphs import in_tpu_loop, is_in_reach, is_outermost
 from tfhooks.compat.session import Tap
 from tfhooks.core.records import check_name
 from tfhooks.graph.ancestors import needed_by, source_of
@@ -95,7 +95,8 @@ class Takeover:
             return None
         if not is_in_reach(value):
             return "is computed inside a conditional, a loop or a function"
-        is_refused = _NEEDS_A_HOST.fullmatch if self.on_tpu else _has_an_effect
+        is_on_a_core = self.on_tpu and not is_outermost(value)
+        is_refused = _NEEDS_A_HOST.fullmatch if is_on_a_core else _has_an_effect
         kinds = sorted(op.type for op in needed_by([value], self.step_ops) if is_refused(op.type))
         return f"needs the op {kinds[0]}" if kinds else None
 
