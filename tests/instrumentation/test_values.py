@@ -135,6 +135,32 @@ def test_the_norm_is_of_the_gradient_that_is_applied(gradient, tmp_path):
     assert series(records, "grad_norm") == pytest.approx(norms(4), rel=1e-4)
 
 
+def in_float16(loss):
+    """Its gradient overflows once it is scaled by 2**16."""
+    return tf.cast(tf.cast(loss, tf.float16), tf.float32)
+
+
+def test_steps_that_loss_scaling_skips_have_no_norm_and_trip_no_guard(tmp_path):
+    def update(loss, weights, params):
+        scale = tf.train.experimental.DynamicLossScale(2**17)
+        optimizer = tf.train.GradientDescentOptimizer(RATE)
+        scaled = tf.train.experimental.MixedPrecisionLossScaleOptimizer(optimizer, scale)
+        return scaled.minimize(in_float16(loss))
+
+    records = watched("plain", tmp_path, regression(update), 3, grad_norm=True, nan_guard=True)
+    first = np.linalg.norm(2 * X[2].T @ Y[2] / BATCH)  # The weights are still 0.
+    assert series(records, "grad_norm") == pytest.approx({3: first}, rel=1e-4)
+
+
+def test_an_overflow_that_is_applied_trips_the_guard(tmp_path):
+    def update(loss, weights, params):
+        [gradient], _ = tf.clip_by_global_norm(tf.gradients(in_float16(loss) * 2**17, [weights]), 1)
+        return weights.assign_sub(gradient)
+
+    with pytest.raises(tfhooks.NonFiniteError, match=r'"grad_norm" is (inf|nan) at step 1'):
+        watched("plain", tmp_path, regression(update), grad_norm=True, nan_guard=True)
+
+
 def test_keras_optimizer_beside_another_has_its_key_and_their_norm_is_left_out(tmp_path, log):
     def update(loss, weights, params):
         first = tf.train.GradientDescentOptimizer(0.02).minimize(loss)

@@ -23,7 +23,7 @@ from tfhooks.hooks.save_on_sigterm import SaveOnSigterm
 from tfhooks.host_call.builder import HostCallBuilder, add_count
 from tfhooks.host_call.merge import merge_host_calls, users_calls
 from tfhooks.instrumentation.batches import Batch, find_batch
-from tfhooks.instrumentation.gradient_norm import gradient_norm
+from tfhooks.instrumentation.gradient_norm import gradient_norm, skips_overflows
 from tfhooks.instrumentation.hooks import (
     CountingProgressBarHook,
     CountingThroughputHook,
@@ -194,7 +194,12 @@ def _add_defaults(
         add(name, rate, "tfhooks", reduce="first", window="last")
     if takeover.options.grad_norm:
         norm = gradient_norm(call.updates, takeover, call.spec.loss)
-        if norm is not None:
+        if norm is not None and skips_overflows(call.updates, takeover):
+            takeover.job.once.explain("grad_norm leaves out the steps that loss scaling skips.")
+            counts = tf.is_finite(norm)
+            name = takeover.claim("grad_norm", norm, "tfhooks")
+            metrics.ratio(name, tf.where(counts, norm, 0.0), counts)
+        elif norm is not None:
             add("grad_norm", norm, "tfhooks", reduce="first")
     if tokens:
         nonzero, entries = tokens
