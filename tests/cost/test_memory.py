@@ -115,13 +115,14 @@ def test_a_batch_after_time_and_pairs_of_examples_are_scaled_as_if_built_so():
     )
 
 
-def test_the_largest_batch_is_the_last_within_the_capacity_and_the_verdicts_follow():
+def test_the_largest_batch_is_the_last_that_fits_and_the_tight_one_fills_the_capacity():
     def report(batch):
         return tfhooks.estimate_memory(graph, device="v2-8", batch_size=batch)
 
     graph = mlp(64)
-    largest = report(64).max_batch_size
-    assert largest % 8 == 0
+    fitting, largest = report(64).max_batch_size, report(64).tight_batch_size
+    assert fitting % 8 == largest % 8 == 0
+    assert (report(fitting).verdict, report(fitting + 8).verdict) == ("fits", "tight")
     assert report(largest).memory["total"] <= 7.48 * GIB < report(largest + 8).memory["total"]
     verdicts = [report(int(largest * share)).verdict for share in (0.7, 0.9, 1.2, 1.4)]
     assert verdicts == ["fits", "tight", "tight", "no"]
@@ -158,6 +159,33 @@ def test_unknown_shapes_are_listed_and_make_the_total_a_lower_bound():
     assert "lower bound" in str(report)
 
 
+@pytest.mark.parametrize(
+    ("gigabytes", "expected"), [(80, ("unknown", None, None)), (0.001, ("no", 0, 0))]
+)
+def test_a_lower_bound_never_fits(gigabytes, expected):
+    with tf.Graph().as_default() as graph:
+        weights = tf.get_variable("w", [WIDTH, WIDTH])
+        known, padded = (
+            tf.placeholder(tf.float32, shape) for shape in ([8, WIDTH], [8, None, WIDTH])
+        )
+        loss = tf.reduce_sum(tf.tanh(known @ weights)) + tf.reduce_sum(tf.tanh(padded * weights[0]))
+        tf.train.GradientDescentOptimizer(1).minimize(loss)
+    report = tfhooks.estimate_memory(graph, device=f"gpu:gb={gigabytes},tflops=1")
+    assert (report.verdict, report.max_batch_size, report.tight_batch_size) == expected
+
+
+@pytest.mark.parametrize(("device", "shown_mib"), [("T4", 15_360), ("L4", 23_034)])
+def test_a_table_fits_a_gpu_only_well_within_what_nvidia_smi_shows(device, shown_mib):
+    def verdict(mib):
+        with tf.Graph().as_default() as graph:
+            table = tf.get_variable("table", [mib * 1024 // 2, 256], use_resource=True)
+            rows = tf.nn.embedding_lookup(table, tf.placeholder(tf.int32, [64]))
+            tf.train.MomentumOptimizer(0.1, 0.9).minimize(tf.nn.l2_loss(rows))  # It has one slot.
+        return tfhooks.estimate_memory(graph, device=device).verdict
+
+    assert (verdict(shown_mib // 2), verdict(shown_mib - 1024)) == ("fits", "no")
+
+
 @pytest.mark.skipif(IS_TF1, reason="needs eager execution")
 def test_a_concrete_function_has_the_variables_that_it_captures():
     weights = tf.compat.v2.Variable(tf.zeros([WIDTH, WIDTH]))
@@ -169,10 +197,10 @@ def test_a_concrete_function_has_the_variables_that_it_captures():
     ("name", "cores", "gibibytes", "teraflops"),
     [
         ("TPU v3-8", 8, 15.48, 492),
-        ("v4-8", 4, 32, 1100),
+        ("v4-8", 4, 30.75, 1100),
         ("tpu7x-8", 8, 96, 4 * 2307),
-        ("8xH200", 8, 141, 8 * 989.5),
-        ("A100-80GB", 1, 80, 312),
+        ("8xH200", 8, 138_533 / 1024, 8 * 989.5),
+        ("A100-80GB", 1, 79_188 / 1024, 312),
         ("gpu: tflops=165, gb=24, cores=2", 2, 24, 330),
     ],
 )
@@ -214,7 +242,7 @@ class TestCommands:
 
     def test_check_fails_on_a_no_with_the_largest_batch(self, capsys):
         assert self.run(capsys, "check")[0] == 0
-        code, out, _ = self.run(capsys, f"check --device {ONE_CORE}")
+        code, out, _ = self.run(capsys, "check --device tpu:gb=1.25,tflops=1")
         assert (code, "The largest batch that would fit is about 8." in out) == (1, True)
 
         code, out, _ = self.run(capsys, "check", before="BATCH = 8192; ")

@@ -25,9 +25,12 @@ def too_large(call: Call, graph: tf.Graph, device: Device | None) -> Iterator[Fi
     if report.verdict != "no":
         return
     which = "" if device else f", the largest TPU of {call.cores} cores that runs TPUEstimator"
-    fix = "Not even one example per core fits. Make the model smaller, or split it across cores."
     if report.max_batch_size:
         fix = f"The largest batch that would fit is about {report.max_batch_size:,}."
+    elif report.tight_batch_size == 0:
+        fix = "Not even one example per core fits. Make the model smaller, or split it."
+    else:
+        fix = "Make the batch or the model smaller."
     yield Finding(
         None,
         f"A batch of {report.batch_size:,} needs about {in_gib(report.memory['total'])} per core, "

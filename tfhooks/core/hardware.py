@@ -11,7 +11,10 @@ GIB = 2**30
 
 
 class _Chip(NamedTuple):
-    """The makers' figures. TFLOP/s are dense, in bfloat16, or in float16 where it has none."""
+    """TFLOP/s are dense, in bfloat16, or in float16 where it has none.
+
+    The memory is what a program can use. docs/memory.md has the source of each figure.
+    """
 
     teraflops: float
     gibibytes: float
@@ -22,23 +25,23 @@ class _Chip(NamedTuple):
 _TPUS = {
     "v2": _Chip(45, 2 * 7.48, 2, 2),  # Of 16 and 32 GiB, each core's runtime keeps 0.52.
     "v3": _Chip(123, 2 * 15.48, 2, 2),
-    "v4": _Chip(275, 32, 2),
+    "v4": _Chip(275, 30.75, 2),
     "v5e": _Chip(197, 16),
     "v5litepod": _Chip(197, 16),
     "v5p": _Chip(459, 95, 2),
-    "v6e": _Chip(918, 32),
+    "v6e": _Chip(918, 31.25),
     "7x": _Chip(2307, 192, 2, 2),
 }
 _GPUS = {
-    "t4": _Chip(65, 16),
-    "l4": _Chip(121, 24),
-    "v100": _Chip(125, 16),
-    "v100-32gb": _Chip(125, 32),
-    "a100": _Chip(312, 40),
-    "a100-80gb": _Chip(312, 80),
-    "h100": _Chip(989.5, 80),
-    "h200": _Chip(989.5, 141),
-    "b200": _Chip(2250, 180),
+    "t4": _Chip(65, 13_757 / 1024),
+    "l4": _Chip(121, 20_795 / 1024),
+    "v100": _Chip(125, 14_648 / 1024),
+    "v100-32gb": _Chip(125, 30_988 / 1024),
+    "a100": _Chip(312, 38_341 / 1024),
+    "a100-80gb": _Chip(312, 79_188 / 1024),
+    "h100": _Chip(989.5, 78_763 / 1024),
+    "h200": _Chip(989.5, 138_533 / 1024),
+    "b200": _Chip(2250, 180_830 / 1024),
 }
 _DESCRIBED = re.compile(r"(gpu|tpu):((?:(?:cores|gb|tflops)=\d+(?:\.\d+)?(?:,|$))+)")
 

@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -24,7 +24,7 @@ from tfhooks.cost.buffers import (
 from tfhooks.cost.count import as_graph, count_step
 from tfhooks.cost.inputs import with_batch_size
 from tfhooks.cost.layers import FORWARD
-from tfhooks.cost.memory_report import ACTIVATIONS, STATE, WEIGHTS, Held, MemoryReport
+from tfhooks.cost.memory_report import ACTIVATIONS, ERROR, STATE, WEIGHTS, Held, MemoryReport
 from tfhooks.cost.ops import VARIABLES, Op, Value, as_shape, is_known, product
 from tfhooks.graph.batch import find_batch_size, replicas_in
 from tfhooks.graph.places import place_of
@@ -82,7 +82,7 @@ class StepMemory:
         self._replicas = replicas_in(graph_def)
         meant = find_batch_size(graph_def, told=told)
         batch_size = meant.size if meant else batch_size
-        fill = with_batch_size(graph_def, batch_size)
+        fill = functools.partial(_fill_in, with_batch_size(graph_def, batch_size))
         self._flops, step, self._places = count_step(self._graph, graph_def, fill, fetches)
         self._step = {op: phase for op, phase in step.items() if not _OTHER_REPLICA.search(op.name)}
 
@@ -118,7 +118,13 @@ class StepMemory:
             each.value.source.name for each in counted
         }
         held = [self._held_variable(each, device) for each in self._variables]
-        room = device.capacity - sum(each.size for each in held)
+        variables = sum(each.size for each in held)
+        largest = [
+            self._largest_batch(counted, device, capacity - variables)
+            for capacity in (device.capacity / (1 + ERROR), device.capacity)
+        ]
+        if unknown and largest[1]:  # A lower bound shows only that no batch fits.
+            largest = [None, None]
         peak = self._peak(counted, share, device)[1]
         held += [self._held_buffer(each, share, device) for each in peak]
 
@@ -137,7 +143,8 @@ class StepMemory:
         return MemoryReport(
             device,
             batch_size,
-            self._largest_batch(counted, device, room),
+            largest[0],
+            largest[1],
             work / device.peak_flops,
             held,
             sorted(unknown),
@@ -185,7 +192,7 @@ class StepMemory:
         moment = int(in_use.argmax())
         return in_use[moment], [each for each in buffers if each.first <= moment <= each.last]
 
-    def _largest_batch(self, buffers: list[Buffer], device: Device, room: int) -> int | None:
+    def _largest_batch(self, buffers: list[Buffer], device: Device, room: float) -> int | None:
         if not self._share or not any(each.value.source in self._growing for each in buffers):
             return None
         fits, too_many = 0, 1
@@ -233,6 +240,13 @@ class StepMemory:
 
         dtype_name = tf.as_dtype(dtype).base_dtype.name
         return Held(op.name, kind, layer, shape, dtype_name, sizes[0], sizes[1], place)
+
+
+def _fill_in(fill_batch: Callable[[Op], None], op: Op) -> None:
+    """Optimizers sum a sparse gradient's rows by their distinct ids, which at most are all."""
+    fill_batch(op)
+    if op.type == "Unique":
+        op.outputs[0].shape = op.inputs[0].shape
 
 
 @functools.lru_cache(maxsize=4096)

@@ -35,9 +35,12 @@ class MemoryReport:
         device: Its name, as given.
         batch_size: The global batch size, or None if the graph shows none.
         memory: Bytes per core: "weights", "optimizer", "activations", "total" and "capacity".
-        verdict: "fits", "no", or "tight" if the capacity is within 25% of the total.
-        max_batch_size: The largest global batch that divides among the cores, and whose total is
-            within the capacity. 0 if there is none, and None if the graph shows no batch.
+        verdict: "fits", "no", or "tight" if the capacity is within 25% of the total. A total that
+            is only a lower bound gives "no" or "unknown".
+        max_batch_size: The largest global batch that divides among the cores and "fits". 0 if
+            there is none, and None if the graph shows no batch or some sizes are unknown.
+        tight_batch_size: The same for the largest whose total is within the capacity, with no
+            margin for the estimate's error.
         min_step_secs: A lower bound for a step's time: its FLOPs at the device's peak.
         padding: The bytes of the total that a TPU's padding wastes.
         unknown: The ops whose results have no known size. With any, the total is a lower bound.
@@ -48,24 +51,27 @@ class MemoryReport:
         device: Device,
         batch_size: int | None,
         max_batch_size: int | None,
+        tight_batch_size: int | None,
         min_step_secs: float,
         held: list[Held],
         unknown: list[str],
         notes: list[str],
     ) -> None:
         self.device, self.batch_size, self.max_batch_size = device.name, batch_size, max_batch_size
+        self.tight_batch_size = tight_batch_size
         self.min_step_secs, self.unknown = min_step_secs, unknown
         self._held, self._notes = held, notes
         self.padding = sum(each.size - each.unpadded_size for each in held)
         self.memory = {kind: sum(each.size for each in held if each.kind == kind) for kind in KINDS}
         total = sum(self.memory.values())
         self.memory.update(total=total, capacity=device.capacity)
-        # The variables' size is exact, so there is no doubt if they alone exceed the capacity.
-        is_certain = total - self.memory[ACTIVATIONS] > device.capacity
-        if abs(total - device.capacity) <= ERROR * total and not is_certain:
-            self.verdict = "tight"
+        variables = total - self.memory[ACTIVATIONS]  # Unlike the total, they are exact.
+        if max(variables, total * (1 - ERROR)) > device.capacity:
+            self.verdict = "no"
+        elif unknown:
+            self.verdict = "unknown"
         else:
-            self.verdict = "fits" if total < device.capacity else "no"
+            self.verdict = "fits" if total * (1 + ERROR) <= device.capacity else "tight"
 
     def __str__(self) -> str:
         return f"{details(self)}\n\n{summary([self])}"
@@ -115,7 +121,16 @@ def details(report: MemoryReport) -> str:
 
 def summary(reports: list[MemoryReport], steps: int | None = None) -> str:
     """A row for each device, and notes on how far the figures can be trusted."""
-    headers = ["device", "batch", "GiB a core", "of", "verdict", "largest batch", "least step"]
+    headers = [
+        "device",
+        "batch",
+        "GiB a core",
+        "of",
+        "verdict",
+        "largest batch",
+        "tight",
+        "least step",
+    ]
     rows = [
         [
             each.device,
@@ -124,6 +139,7 @@ def summary(reports: list[MemoryReport], steps: int | None = None) -> str:
             f"{each.memory['capacity'] / GIB:,.2f}",
             each.verdict,
             _count(each.max_batch_size),
+            _count(each.tight_batch_size),
             _duration(each.min_step_secs),
             *([_duration(each.min_step_secs * steps)] if steps else []),
         ]
@@ -147,7 +163,9 @@ def summary(reports: list[MemoryReport], steps: int | None = None) -> str:
 
 def as_json(report: MemoryReport, steps: int | None) -> dict[str, Any]:
     names = ["device", "batch_size", "max_batch_size", "memory", "verdict", "min_step_secs"]
-    fields = {name: getattr(report, name) for name in [*names, "padding", "unknown"]}
+    fields = {
+        name: getattr(report, name) for name in [*names, "tight_batch_size", "padding", "unknown"]
+    }
     return {**fields, "min_job_secs": steps and steps * report.min_step_secs}
 
 
