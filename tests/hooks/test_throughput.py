@@ -1,4 +1,5 @@
-import numpy as np
+from time import sleep
+
 import pytest
 import tensorflow.compat.v1 as tf
 
@@ -7,7 +8,7 @@ from tests.support.jobs import counting_estimator, counting_op, counting_session
 from tests.support.regression import BATCH, Job, Recorder
 from tfhooks.core import budget
 from tfhooks.hooks import throughput
-from tfhooks.host_call import fetch
+from tfhooks.host_call import fetch, outfeed
 
 
 class Clock:
@@ -16,7 +17,8 @@ class Clock:
     def time(self):
         return self.now
 
-    perf_counter = time
+    perf_counter = monotonic = time
+    sleep = staticmethod(sleep)
 
     def step(self, step):
         """Steps take a quarter of a second, and the first compiles for a minute."""
@@ -37,6 +39,7 @@ def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(throughput, "time", clock)
     monkeypatch.setattr(fetch, "time", clock)
+    monkeypatch.setattr(outfeed, "time", clock)
     monkeypatch.setattr(budget, "time", clock)
     return clock
 
@@ -212,12 +215,12 @@ def test_a_cadence_in_seconds(clock):
 def test_on_a_tpu_it_times_rows_if_it_has_them_and_else_loops(
     tmp_path, clock, monkeypatch, given_metrics
 ):
-    rows = []
+    rows, queue_up = [], outfeed.OutfeedTransport._queue_up
 
-    def timestamp():
-        rows.append(len(rows) + 1)
-        clock.step(rows[-1])
-        return np.float64(clock.now)
+    def after_a_step(transport, fetched):
+        clock.step(len(rows) + 1)
+        queue_up(transport, fetched)
+        rows.append(fetched)
 
     def wait(step):
         clock.now += 5
@@ -240,7 +243,7 @@ def test_on_a_tpu_it_times_rows_if_it_has_them_and_else_loops(
         return [tfhooks.ThroughputHook(BATCH, metrics=metrics, every_n_steps=10, writers=[records])]
 
     records = Recorder()
-    monkeypatch.setattr(tf, "timestamp", lambda: tf.py_func(timestamp, [], tf.float64))
+    monkeypatch.setattr(outfeed.OutfeedTransport, "_queue_up", after_a_step)
     job = Job(2, tmp_path, watch, loop=20, save_checkpoints_steps=20)
     job.train(60, hooks=[WaitsForTheOutfeed()], saving_listeners=[SlowSave(wait)])
     assert records.steps == ([10, 20, 30, 40, 50, 60] if given_metrics else [40, 60])
