@@ -7,7 +7,16 @@ import tensorflow.compat.v1 as tf
 import tfhooks
 from tests.support.events import load_events, load_scalars
 from tests.support.jobs import wait_until
-from tests.support.regression import BATCH, PATHS, Job, X, Y, numpy_steps, start_at
+from tests.support.regression import (
+    BATCH,
+    PATHS,
+    Job,
+    X,
+    Y,
+    numpy_steps,
+    sliced_broadcast,
+    start_at,
+)
 from tfhooks.host_call import summaries
 from tfhooks.writers import tensorboard
 
@@ -220,13 +229,8 @@ def test_sliced_broadcast_input_gives_all_cores_integers_and_pictures(tmp_path):
         model.metrics.scalar("count", tf.cast(tf.size(model.labels), tf.int64), reduce="sum")
         model.metrics.histogram("labels", model.labels)
 
-    inputs = tf.estimator.tpu.InputPipelineConfig
-    config = {
-        "per_host_input_for_training": inputs.BROADCAST,
-        "eval_training_input_configuration": inputs.SLICED,
-    }
     start_at(tmp_path, 2**40)  # A float32 would round the steps.
-    job(4, tmp_path, add_values, tpu_config=config).train(2)
+    job(4, tmp_path, add_values, tpu_config=sliced_broadcast()).train(2)
     assert load_scalars(tmp_path / "log") == {"count": [(2**40 + 2, BATCH)]}
     labels = Y[(2**40 + 1) % len(Y)]
     assert_histogram_of(labels, histograms(tmp_path / "log", "labels")[2**40 + 2])

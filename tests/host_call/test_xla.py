@@ -1,12 +1,12 @@
 import tensorflow.compat.v1 as tf
 
 import tfhooks
-from tests.support.regression import Job
+from tests.support.regression import Job, sliced_broadcast
 from tfhooks.check.computation import Computation
 from tfhooks.check.xla import find_problems
 
 
-def problems_of(folder, add_values):
+def problems_of(folder, add_values, **options):
     found = []
 
     class Compile(tf.train.SessionRunHook):
@@ -17,7 +17,7 @@ def problems_of(folder, add_values):
         add_values(model)
         return [tfhooks.LoggingHook(model.metrics, writers=[]), Compile()]
 
-    Job(2, folder, watch, builder={"logdir": folder / "log"}).train(1)
+    Job(2, folder, watch, builder={"logdir": folder / "log"}, **options).train(1)
     return [problem.op_type for problem in found]
 
 
@@ -37,6 +37,13 @@ def test_every_op_that_a_builder_adds_to_the_device_loop_compiles(tmp_path):
         metrics.image("image", tf.reshape(model.errors, [2, 2, 3, 1]))
 
     assert problems_of(tmp_path, add_values) == []
+
+
+def test_so_does_the_exchange_for_sliced_broadcast_input(tmp_path):
+    def add_values(model):
+        model.metrics.scalars({dtype: tf.cast(model.loss, dtype) for dtype in ("float64", "int32")})
+
+    assert problems_of(tmp_path, add_values, tpu_config=sliced_broadcast()) == []
 
 
 def test_the_same_check_refuses_the_stock_histogram(tmp_path):

@@ -5,7 +5,7 @@ import tensorflow.compat.v1 as tf
 
 import tfhooks
 from tests.instrumentation.stock_model import make_estimator, stock_model, train
-from tests.support.regression import BATCH, Recorder, numpy_steps
+from tests.support.regression import BATCH, Recorder, numpy_steps, sliced_broadcast
 
 
 def per_step(records, name):
@@ -110,10 +110,9 @@ def test_flops_cover_each_run_of_a_step_and_the_updates_that_hooks_run():
 
 @pytest.mark.parametrize("is_sliced", [False, True])
 def test_broadcast_input_has_the_whole_batchs_examples_and_loss(is_sliced, tmp_path):
-    inputs, records = tf.estimator.tpu.InputPipelineConfig, Recorder()
-    config = {"per_host_input_for_training": inputs.BROADCAST}
-    if is_sliced:
-        config["eval_training_input_configuration"] = inputs.SLICED
+    records, config = Recorder(), sliced_broadcast()
+    if not is_sliced:
+        del config["eval_training_input_configuration"]
     model_fn = tfhooks.instrument(stock_model(), every_n_steps=1, writers=records)
     train(4, tmp_path, model_fn, 6, tpu_config=config)
     assert set(per_step(records, "examples_per_sec")) == {BATCH}

@@ -156,3 +156,12 @@ def start_at(model_dir, step):
         }
         session.run(tf.global_variables_initializer())
         tf.train.Saver(variables).save(session, f"{model_dir}/model.ckpt", global_step=step)
+
+
+def sliced_broadcast():
+    """A `tpu_config` with which one host reads the batch, and each core gets a slice of it."""
+    inputs = tf.estimator.tpu.InputPipelineConfig
+    return {
+        "per_host_input_for_training": inputs.BROADCAST,
+        "eval_training_input_configuration": inputs.SLICED,
+    }
