@@ -113,7 +113,7 @@ def test_the_classifier_stops_early_keeps_its_schedule_and_writes_its_results():
     best = min(losses, key=losses.get)
     assert list(losses) == list(range(20, best + 21, 20))
     assert tf.train.latest_checkpoint("model/export/best").endswith(f"-{best}")
-    assert f"global_step = {best + 20}" in Path("model/eval_results.txt").read_text()
+    assert f"global_step = {best}\n" in Path("model/eval_results.txt").read_text()
     # BERT's rate races with its own update of the step, so it may be the next step's.
     for step, rate in logged("model", "learning_rate").items():
         assert rate in [pytest.approx(0.01 * (1 - done / 100)) for done in (step - 1, step)]

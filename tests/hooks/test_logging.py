@@ -153,7 +153,7 @@ def test_with_no_metrics_it_reports_the_estimators_loss(tmp_path, path):
 def test_on_a_tpu_the_estimators_loss_is_the_first_cores_last_step(tmp_path):
     records = Recorder()
     hook = tfhooks.LoggingHook(every_n_steps=4, writers=[records])
-    Job(4, tmp_path, lambda model: [], loop=5).train(10, hooks=[hook])
+    Job(4, tmp_path, lambda model: [], loop=5).train(10, hooks=[hook]).evaluate(hooks=[hook])
     expected = [np.mean(numpy_steps(10)[step].errors[: BATCH // 4] ** 2) for step in (5, 10)]
     assert records.steps == [5, 10]
     assert records.column("loss") == pytest.approx(expected, rel=1e-4)

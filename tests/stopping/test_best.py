@@ -43,20 +43,24 @@ def manifest_in(folder):
         return json.load(file)
 
 
-def test_the_stock_loop_keeps_the_best_weights(tmp_path):
+def best_under_the_stock_loop(folder, curve, last_step, mode):
     def watch(model):
         if not model.training:
-            model.loss = on_curve([1.0, 3.0, 2.0])
+            model.loss = on_curve(curve)
         return []
 
-    job = Job("plain", tmp_path, watch, save_checkpoints_steps=10, keep_checkpoint_max=1)
-    exporter = tfhooks.BestCheckpointExporter("loss", mode="max")
+    job = Job("plain", folder, watch, save_checkpoints_steps=10, keep_checkpoint_max=1)
+    exporter = tfhooks.BestCheckpointExporter("loss", mode=mode)
     tf.estimator.train_and_evaluate(
         job.estimator,
-        tf.estimator.TrainSpec(batches, max_steps=30),
+        tf.estimator.TrainSpec(batches, max_steps=last_step),
         tf.estimator.EvalSpec(batches, steps=1, throttle_secs=0, exporters=exporter),
     )
-    best = tf.train.latest_checkpoint(str(tmp_path / "export" / "best"))
+    return job, tf.train.latest_checkpoint(str(folder / "export" / "best"))
+
+
+def test_the_stock_loop_keeps_the_best_weights(tmp_path):
+    job, best = best_under_the_stock_loop(tmp_path, [1.0, 3.0, 2.0], 30, "max")
     assert job.evaluate(1, checkpoint_path=best) == {"loss": 3.0, "global_step": 20}
     weights = tf.train.load_variable(best, "w")
     np.testing.assert_allclose(weights, numpy_steps(20)[20].weights, atol=1e-5)
@@ -159,3 +163,11 @@ def test_a_full_disk_costs_one_copy_and_not_the_job(saved, tmp_path, monkeypatch
         assert export(saved, tmp_path, 4, 5.0) is None
     assert "No space left" in log[0]
     assert step_in(export(saved, tmp_path, 40, 6.0)) == 40
+
+
+def test_the_best_of_an_earlier_model_is_not_the_one_to_beat(tmp_path):
+    for last_step, curve in [(20, [2.0, 1.0]), (10, [5.0])]:
+        for path in [*tmp_path.glob("model.ckpt*"), *tmp_path.glob("checkpoint")]:
+            path.unlink()
+        best = best_under_the_stock_loop(tmp_path, curve, last_step, "min")[1]
+    assert (step_in(best), step_in(f"{tmp_path}/export/best_earlier/model.ckpt-20")) == (10, 20)

@@ -129,6 +129,18 @@ def test_a_nan_evaluation_of_sound_weights_is_a_miss(tmp_path):
     assert (result.stop_reason, result.best_step) == ("max_steps", 20)
 
 
+def test_an_evaluation_that_reads_nothing_is_not_the_best_and_spends_no_patience(tmp_path):
+    counts = iter([1, 0, 1])
+    options = {"max_steps": 30, "eval_every_n_steps": 10, "patience": 1}
+    result = tfhooks.train_and_evaluate(
+        make_job("plain", tmp_path, curve=[3.0, 9.0, 2.0]).estimator,
+        batches,
+        lambda params: batches(params).take(next(counts)),
+        **options,
+    )
+    assert (result.stop_reason, steps_of(result), result.best_step) == ("max_steps", [10, 30], 30)
+
+
 def test_other_errors_are_raised(tmp_path):
     def fail(_):
         raise tf.errors.InvalidArgumentError(None, None, "Bad shape")

@@ -52,9 +52,13 @@ class LoggingHook(ReportingHook):
         self._mean_loss = job.results.get("loss") if wants_the_loss else None
         if wants_the_loss and job.tpu and job.tpu.cores > 1:
             job.once.explain(
-                "The loss is TPUEstimator's own: core 0's alone and, in training, of each loop's "
-                "last step. For all of them, give LoggingHook a HostCallBuilder."
+                "On a TPU, LoggingHook() sees only core 0's loss. In training it reports that of "
+                "each loop's last step, and in an evaluation none. For the whole batch's, give it "
+                "a HostCallBuilder."
             )
+            if self._mean_loss is not None:
+                self._mean_loss = None
+                return super()._find_transport()
         if wants_the_loss and self._mean_loss is None:
             return self._transport_for(
                 {"loss": _only_loss() if job.spec is None else job.spec.loss}

@@ -92,8 +92,13 @@ class Training:
     def reached(self, step: int) -> None:
         self._step = max(self._step, step)
 
+    def has_abandoned_checkpoint(self, step: int, copied_at: float) -> bool:
+        """Whether a copy of this step's checkpoint is from before a roll-back or a new model."""
+        latest = step_in_name(self._latest_checkpoint())
+        return self.resume.is_abandoned(step, copied_at) or (latest is not None and latest < step)
+
     def note_checkpoint(self) -> None:
-        checkpoint = (self.model_dir and tf.train.latest_checkpoint(self.model_dir)) or ""
+        checkpoint = self._latest_checkpoint()
         step = step_in_name(checkpoint)
         if step is not None:
             self.reached(step)
@@ -136,6 +141,9 @@ class Training:
         ]
         return next((loss for loss in reversed(found) if loss is not None), None)
 
+    def _latest_checkpoint(self) -> str:
+        return (self.model_dir and tf.train.latest_checkpoint(self.model_dir)) or ""
+
     def _read(self, name: str) -> list[Record]:
         path = os.path.join(self.model_dir or "", name)
         self.own_writer(name).rewind(float("inf"))  # This mends a damaged file.
@@ -159,8 +167,8 @@ class Training:
 
     def _step_in_common(self, model_dir: str) -> int | None:
         """The newest step up to which the checkpoints are of the model whose records are kept."""
-        latest = tf.train.latest_checkpoint(model_dir)
-        if latest is None:
+        latest = self._latest_checkpoint()
+        if not latest:
             return None
         step, known = step_in_name(latest), self.resume.checkpoints
         if step is None:

@@ -62,7 +62,7 @@ class BestFolder:
         self.best: Best | None = None
         fields = load_own_json(self._manifest, {**GOAL_FIELDS, **_FIELDS})
         # Such a best moves only once there is another, since a warm start may be reading it.
-        self._is_abandoned = fields is not None and training.resume.is_abandoned(
+        self._is_abandoned = fields is not None and training.has_abandoned_checkpoint(
             fields["step"], written_at(self._manifest)
         )
         if fields is not None and not self._is_abandoned:
