@@ -13,9 +13,9 @@ import tensorflow.compat.v1 as tf
 from tfhooks.core.log import logger
 from tfhooks.files import read_bytes, write_atomically
 
-# Not an outage of the file system, after which the checkpoint would be as good as before.
+# These errors mean damage. Others may be an outage of the file system, which passes.
 _DAMAGE = (tf.errors.DataLossError, tf.errors.NotFoundError, tf.errors.OutOfRangeError, IndexError)
-# TensorFlow 2's reader drops most errors' codes.
+# TensorFlow 2's reader drops the codes of most errors, so their messages are searched too.
 _DAMAGE_IN_WORDS = re.compile(
     r"(?i)sstable|checksum|corrupt|truncated|bad block|(less|fewer) bytes"
 )
@@ -39,7 +39,7 @@ def step_in_name(checkpoint: str) -> int | None:
 
 
 def fingerprint(checkpoint: str) -> str | None:
-    """It differs between different weights, since the index has a checksum of each tensor."""
+    """A hash that tells weights apart. A checkpoint's index has a checksum of each tensor."""
     try:
         return hashlib.sha256(read_bytes(f"{checkpoint}.index")).hexdigest()[:16]
     except (OSError, tf.errors.OpError):

@@ -38,7 +38,7 @@ def is_local(path: str) -> bool:
 
 
 def absolute(path: str) -> str:
-    """The same place after a change of directory, and for a worker with a directory of its own."""
+    """A path that still means the same place after a change of the working directory."""
     return os.path.abspath(path) if is_local(path) else path
 
 

@@ -21,7 +21,8 @@ class TimeBudget:
     """Charges each moment of the training thread to one part: the innermost that it has entered."""
 
     def __init__(self) -> None:
-        self.counts: collections.Counter[str] = collections.Counter()  # Of saves and evaluations.
+        # How many saves and evaluations there have been.
+        self.counts: collections.Counter[str] = collections.Counter()
         self._secs: dict[str, float] = collections.defaultdict(float)
         self.part = STARTUP  # Any thread may read it. Setting it renames the part just entered.
         self._around: list[str] = []
@@ -48,7 +49,7 @@ class TimeBudget:
         return max(step - (step if self._first_step is None else self._first_step), 0)
 
     def enter(self, part: str) -> float:
-        """Returns the time, as `leave` does."""
+        """Charges the time to `part` until `leave`. Both return the current time."""
         now = time.perf_counter()
         self._secs[self.part] += now - self._since
         self._around.append(self.part)
@@ -99,11 +100,11 @@ class TimeBudget:
             self.part = part
 
     def add(self, secs: float, part: str) -> None:
-        """For time from before the budget was made."""
+        """Charges time that passed before the budget was made."""
         self._secs[part] += secs
 
     def move(self, secs: float, source: str, target: str) -> None:
-        """For time that was measured inside a run, such as the wait for input."""
+        """Reassigns time that was measured inside a run, such as the wait for input."""
         secs = min(secs, self.read().get(source, 0.0)) if secs > self._secs[source] else secs
         self._secs[source] -= secs
         self._secs[target] += secs

@@ -18,7 +18,8 @@ from tfhooks.core.budget import (
     by_part,
 )
 
-_WORTH_A_CHANGE = 0.2  # A part gets advice from this share of the time after start-up on.
+# A part gets advice if it takes at least this share of the time after start-up.
+_WORTH_A_CHANGE = 0.2
 _LEAST_SECS = 1.0  # A part that is smaller gets none.
 _GOAL = 0.05
 _FIXED_SAVES = 2  # Estimator saves as a job starts and as it ends, however rarely in between.

@@ -21,7 +21,8 @@ class Hook(tf.train.SessionRunHook):
     """
 
     _in_session = False
-    _may_watch_both = False  # A training, and the evaluations in the middle of it.
+    # Whether one instance may be given to a training and to the evaluations in the middle of it.
+    _may_watch_both = False
 
     def begin(self) -> None:
         job = current_job()
@@ -78,7 +79,8 @@ class Hook(tf.train.SessionRunHook):
             try:
                 self._finish()
             finally:
-                del self._read_step, self._run_length  # They hold the session.
+                # These would keep the closed session alive.
+                del self._read_step, self._run_length
 
 
 def _global_step(job: Job) -> tf.Tensor:

@@ -19,7 +19,8 @@ from tfhooks.job.job import Job
 class _Cost(NamedTuple):
     flops: float
     conditional: float = 0.0  # The part that only a run which ends a step pays.
-    batch: float | None = None  # What it was counted for, if the graph has no batch size.
+    # The batch size that the count assumed, if the graph has none.
+    batch: float | None = None
 
 
 class FlopMeter:
@@ -30,7 +31,8 @@ class FlopMeter:
         self._graph = tf.get_default_graph()
         self._costs: dict[frozenset[Any], _Cost] = {}
         self._runs: list[frozenset[Any]] = []
-        if job.tpu:  # Its rows come on a thread that must not be held up.
+        # A TPU's rows come on a thread that must not be held up, so its FLOPs are counted now.
+        if job.tpu:
             self._on_tpu = self._count([job.spec.train_op, job.spec.loss], None)
 
     def note(self, fetches: list[Any]) -> None:
@@ -40,7 +42,7 @@ class FlopMeter:
             self._runs.append(frozenset(getattr(each, "op", each) for each in needed))
 
     def take(self, examples: float, *, passes: int, steps: int) -> float:
-        """The FLOPs behind a row, which stands for so many passes of the train op and steps."""
+        """The FLOPs of a row that covers `passes` runs of the train op and `steps` steps."""
         runs, self._runs = self._runs, []
         total = 0.0
         for cost in [self._on_tpu] if self._job.tpu else [self._cost(r, examples) for r in runs]:
@@ -70,7 +72,8 @@ class FlopMeter:
             elif batch:
                 own = math.ceil(batch / job.peers)
                 report = count_flops(self._graph, batch_size=own, fetches=fetches)
-        except ValueError as error:  # As for a graph of over 2 GB, which still trains.
+        except ValueError as error:
+            # A graph of over 2 GB cannot be counted, but it can be trained.
             job.once.warn(f"The step's FLOPs cannot be counted, so give flops_per_step: {error}")
             return _Cost(math.nan)
         for op in report.uncounted:

@@ -64,7 +64,8 @@ class InfeedWait:
 
     def start(self, session: tf.Session) -> None:
         self._read_loop_length = self._job.run_length_reader(session)
-        self._loops: collections.deque[tuple[int, bool]] = collections.deque()  # Steps; compiled?
+        # For each loop that is not settled yet: its steps, and whether it compiled.
+        self._loops: collections.deque[tuple[int, bool]] = collections.deque()
         self._fed: list[Any] = []  # When each of the infeed's runs began and ended.
         self._finished: list[float] = []
         self._held = self._moved_hold = self._began_at = self._first_step_at = 0.0
@@ -94,7 +95,8 @@ class InfeedWait:
 
     def finish(self) -> None:
         self.settle()
-        del self._read_loop_length  # It holds the session.
+        # This would keep the closed session alive.
+        del self._read_loop_length
 
     def _timed(self, stages: list[list[Any]], receive: Callable[[list[Any]], None]) -> Tap:
         host = tf.DeviceSpec.from_string(self._dequeues[0].device)
@@ -115,7 +117,8 @@ class InfeedWait:
         compiled = self._budget.part == STARTUP
         if self.is_measured:
             self._loops.append((self._steps, compiled))
-        if compiled and self._first_step_at:  # Only until its first step was done.
+        # A loop that compiles counts as start-up only until its first step is done.
+        if compiled and self._first_step_at:
             secs = time.perf_counter() - max(self._first_step_at, self._began_at)
             self._budget.move(secs, STARTUP, COMPUTE)
         self.settle()

@@ -68,7 +68,8 @@ class LoggingHook(ReportingHook):
     def _start(self, session: tf.Session) -> None:
         self._window = Window(self._transport.metrics)
         self._first_step = self._step()
-        self._newest = Row(self._first_step, time.time(), NO_VALUES)  # Of a finished step.
+        # The newest row that finished a step.
+        self._newest = Row(self._first_step, time.time(), NO_VALUES)
         self._came_to_its_end = False
         super()._start(session)
         if self._journal is not None:
@@ -106,12 +107,14 @@ class LoggingHook(ReportingHook):
         row, window = self._newest, self._window
         if self._evaluating:
             values = {eval_name(name): value for name, value in window.take().items()}
-            if self._came_to_its_end:  # Half an evaluation is a wrong one.
+            # An evaluation that was cut short would give wrong numbers, so it gets no record.
+            if self._came_to_its_end:
                 if row.step != self._first_step and self._metrics is not None:
                     logger.warning("%s", NO_TRAIN_OP)
                 self._send(row.step, values, row.time)
             return
-        if row.step == 0 and window.unfinished is not None:  # This loop does not count its steps.
+        # If a loop never moves the global step, all its runs count as one step.
+        if row.step == 0 and window.unfinished is not None:
             window.finish_step()
         self._end_window(row.step, window.take(), row.time)
 

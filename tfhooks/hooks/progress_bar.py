@@ -43,7 +43,8 @@ class ProgressBarHook(RowHook):
     def begin(self) -> None:
         super().begin()
         self._loop, self._loop_began_at = 0, 0.0
-        if self._job.tpu and self._metrics is None:  # Nothing else will move during a loop.
+        # With no builder, the bar stands still during a TPU loop, so a thread says that it runs.
+        if self._job.tpu and self._metrics is None:
             self._job.events.during(Watchdog("progress", self._mention_long_loop, _LINE_SECS))
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
@@ -68,7 +69,8 @@ class ProgressBarHook(RowHook):
     def _on_row(self, row: Row) -> None:
         self._window.add(row.values)
         self._done, self._now = self._done + 1 if self._evaluating else row.step, row.time
-        if self._display is None:  # Its clock starts after the first step, which compiles.
+        # The display is made after the first step, so that its rate leaves out compilation.
+        if self._display is None:
             is_live = stderr_is_a_terminal() or _in_notebook()
             self._display = (_Bar if is_live else _Lines)(self._total, self._done, row.time)
         if self._display.is_due(self._done, row.time):
@@ -112,10 +114,12 @@ class _Bar:
 
     def close(self) -> None:
         self._draw(self._bar.close)
-        self._bar.disable = True  # Or it would try again as it is collected.
+        # Otherwise tqdm would draw once more when the bar is garbage-collected.
+        self._bar.disable = True
 
     def _draw(self, method: Callable[..., Any], *args: Any) -> None:
-        if wait_for_stderr(0):  # Ctrl-S stops a terminal.
+        # Drawing would block while the user has paused the terminal with Ctrl-S.
+        if wait_for_stderr(0):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 method(*args)
 

@@ -45,7 +45,8 @@ class ReportingHook(RowHook):
     def begin(self) -> None:
         super().begin()
         job = self._job
-        # A bare session with none of these may well be evaluating an old checkpoint.
+        # A hand-written session with no saver and no train op may be evaluating an old checkpoint,
+        # and must not take back the records after that.
         trains = job.spec is not None or job.savers or self._transport.train_op is not None
         self._journal = job.shared(Journal) if trains and not self._evaluating else None
         self._own_writers = job.training.writers_for([*self._given_writers, *self._extra_writers()])
@@ -58,7 +59,7 @@ class ReportingHook(RowHook):
             )
 
     def _start(self, session: tf.Session) -> None:
-        """A subclass gets ready for rows first, and calls this last."""
+        """A subclass calls this last in its own `_start`, because rows come from then on."""
         self._cadence.start(self._step())
         if self._journal is not None:
             self._job.training.go_on_from(self._step())
@@ -82,7 +83,7 @@ class ReportingHook(RowHook):
 
 
 class Journal:
-    """Before each checkpoint, gets all hooks' records and open windows to where they last."""
+    """Flushes all hooks' records before each checkpoint, and stores their open windows."""
 
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -26,7 +26,8 @@ class RowHook(Hook):
 
     def __init__(self, metrics: HostCallBuilder | Mapping[str, Any] | None) -> None:
         if isinstance(metrics, (list, tuple)) and not any(map(callable, metrics)):
-            metrics = {getattr(each, "name", each): each for each in metrics}  # As the stock hook.
+            # Like LoggingTensorHook, it also takes a list of tensors or names.
+            metrics = {getattr(each, "name", each): each for each in metrics}
         if not isinstance(metrics, (HostCallBuilder, Mapping, type(None))):
             raise TypeError(
                 f"{type(self).__name__} takes a HostCallBuilder as metrics, not {metrics!r}. Give "
@@ -68,7 +69,7 @@ class RowHook(Hook):
         return transport_of(builder)
 
     def _start(self, session: tf.Session) -> None:
-        """A subclass gets ready for rows first, and calls this last."""
+        """A subclass calls this last in its own `_start`, because rows come from then on."""
         self._receiver = Receiver(self._on_row, self._on_run_end)
         if self._job.events.times_hooks and not self._job.tpu:
             budget, names = self._job.budget, ("_on_row", "_on_run_end")

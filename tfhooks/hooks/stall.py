@@ -56,7 +56,8 @@ class StallHook(Hook):
     def begin(self) -> None:
         super().begin()
         self._clock = StallClock(self._timeout_secs, self._grace_secs, time.monotonic())
-        # Not after_run, which would come after a checkpoint, or never if another hook hangs.
+        # A tap marks the run's end. `after_run` would come only after a checkpoint, and never if an
+        # earlier hook hangs.
         self._run_args = tf.train.SessionRunArgs(Tap([], self._end_run))
         self._last_step: int | None = None
         self._reported = False

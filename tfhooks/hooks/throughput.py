@@ -90,7 +90,8 @@ class ThroughputHook(ReportingHook):
         self._newest: Row | None = None
         self._passes = 1
         super()._start(session)
-        if self._metrics is None:  # The clock tells of a run's end at less cost than a fetch.
+        # With no values to read, the AFTER_RUN event marks a run's end at less cost than a fetch.
+        if self._metrics is None:
             self._fetches_rows = False
 
     def _after_run(self) -> None:
@@ -118,7 +119,8 @@ class ThroughputHook(ReportingHook):
             stood_still = self._evaluating or self._step() == step
             stopwatch.pause(step, paused_secs if stood_still else UNTIMED)
             stopwatch.expect_again(step, paused_secs * stood_still)
-        if on_tpu:  # Between two loops, no step is at work.
+        # A TPU is idle between two loops, so that time is overhead.
+        if on_tpu:
             stopwatch.pause(step, other_secs)
             stopwatch.expect_again(step, other_secs, regular=False)
             self._passes = 1 if self._metrics else self._run_length()

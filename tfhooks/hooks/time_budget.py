@@ -88,7 +88,7 @@ class TimeBudgetHook(ReportingHook):
         return reading
 
     def _count_from(self) -> Spent:
-        """What a warning leaves out. Only `instrument` knows what a script does between rounds."""
+        """The time before this hook began to watch, which its warnings leave out."""
         budget = self._job.budget
         return Spent(self._recorded, budget.counts.copy(), budget.steps_until(self._first_step))
 

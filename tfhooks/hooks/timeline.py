@@ -113,7 +113,8 @@ class TimelineHook(Hook):
             self._once.warn("TimelineHook waits with its trace until the active profiler stops.")
             return None
         self._tracing = True
-        if not self._schedule.needs_times:  # Then only traced runs pay for being watched.
+        # Unless slow steps are to be caught, runs that are not traced need no timing.
+        if not self._schedule.needs_times:
             self._watching.enter_context(sharing_the_profiler(run_context.session, self._timed))
         options = tf.RunOptions(trace_level=tf.RunOptions.FULL_TRACE)
         return tf.train.SessionRunArgs(None, options=options)

@@ -9,7 +9,7 @@ from tfhooks.core.log import logger
 from tfhooks.job.shutdown import shut_down
 from tfhooks.writers.delivery import flush_all
 
-# Restart loops test these, so they never change. Python, shells and signals use neither.
+# Users' restart loops test for these exit codes. Python, shells and signals use neither.
 EXIT_STALLED = 90
 EXIT_PREEMPTED = 91
 
@@ -32,7 +32,8 @@ class Response:
             code = self._exit_code
             shut_down(code, lambda: logger.error("%s\nExiting with code %d.", message, code))
         logger.warning("%s", message)
-        flush_all()  # Whoever reads the message may well kill the job.
+        # Whoever reads the message may kill the job, so the records are flushed now.
+        flush_all()
         if callable(self._choice):
             try:
                 self._choice(argument)
@@ -53,7 +54,8 @@ class Watchdog:
 
     def __exit__(self, *_: object) -> None:
         self.stopped.set()
-        if self._thread is not threading.current_thread():  # Garbage collection can end a job.
+        # Garbage collection can end a job on this very thread, which cannot join itself.
+        if self._thread is not threading.current_thread():
             self._thread.join(_JOIN_SECS)
 
     def _watch(self) -> None:

@@ -111,7 +111,8 @@ class OutfeedTransport(Transport):
         deadline = time.monotonic() + _UNFINISHED_LOOP_SECS
         while self._lacks(self._expected + self._running) and time.monotonic() < deadline:
             time.sleep(_LATE_ROW_POLL_SECS)
-        del self._read_loop_length  # It holds the session.
+        # This would keep the closed session alive.
+        del self._read_loop_length
         if self._dropped:
             logger.warning(
                 "%d rows were dropped, and are missing from their windows, because the hooks did "

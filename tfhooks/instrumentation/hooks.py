@@ -76,9 +76,7 @@ class CountingThroughputHook(ThroughputHook):
         values = super()._take_rates(step)
         if self._may_be_a_round and "eta_secs" in values:
             eta = values.pop("eta_secs")
-            if step < (
-                self._total_steps or 0
-            ):  # At this call's last step, the script may train on.
+            if step < (self._total_steps or 0):  # After this call, the script may train on.
                 values["round_eta_secs" if self._record.rounds > 1 else "eta_secs"] = eta
         return {n: v for n, v in values.items() if n not in _NEW_KEYS or n not in self._taken}
 

@@ -91,7 +91,7 @@ class Options:
         return {"every_n_steps": self.every_n_steps, "every_n_secs": self.every_n_secs}
 
     def around(self, inner: Options) -> Options:
-        """For a `model_fn` that is instrumented twice: all that either asks for, once."""
+        """Merges the options of a `model_fn` that is instrumented twice, which reports once."""
         merged = {"writers", "scalars", "rules", "ignore", "process", *self.cadence}
         others = [field.name for field in dataclasses.fields(self) if field.name not in merged]
         has_cadence = self.every_n_steps or self.every_n_secs

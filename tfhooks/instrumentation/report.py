@@ -213,7 +213,7 @@ def _written(call: Call) -> dict[str, tuple[Any, str]]:
 
 
 def _if_possible(takeover: Takeover, what: str, find: Callable[..., Any], *arguments: Any) -> Any:
-    """Nobody asked for these, so a model that defeats the search still gets all the rest."""
+    """Looks for a default value. If the search fails, only that value is left out."""
     try:
         return find(*arguments)
     except Exception as error:

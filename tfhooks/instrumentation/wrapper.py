@@ -109,7 +109,7 @@ def wrap(
         mode, config = given.get("mode"), given.get("config")
         if config is not None and mode in (TRAIN, EVAL):
             options.process.note_model_fn(training_in(config.model_dir), mode)
-        # Before the call, since a model_fn may take them out of their dict.
+        # The inputs are noted before the call, since a model_fn may take them out of their dict.
         inputs, updates = by_name(given.get("features"), given.get("labels")), Updates()
         _inner.options = []
         try:

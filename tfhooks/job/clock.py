@@ -33,7 +33,8 @@ class Clock:
         self._trains: dict[int, bool] = {}
         self._patches, ending = contextlib.ExitStack(), contextlib.ExitStack()
         self._paused_at: float | None = None
-        self._paused_secs = 0.0  # Since the last run that trained.
+        # The seconds of pauses since the last run that trained.
+        self._paused_secs = 0.0
         ending.callback(self._budget.set_default, OTHER)
         ending.callback(self._patches.close)
         job.events.during(ending)
@@ -47,7 +48,8 @@ class Clock:
         return self._trains[id(fetch)]
 
     def _watch(self, session: tf.Session) -> None:
-        self._is_step: dict[tuple[int, ...], bool] = {}  # For each set of fetches so far.
+        # Whether each set of fetches that has been seen trains.
+        self._is_step: dict[tuple[int, ...], bool] = {}
         self._ended_at: float | None = None  # When the last run that trained ended.
         self._patches.close()
         self._patches.enter_context(patched((session, "run", self._timed(session.run))))

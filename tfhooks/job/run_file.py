@@ -139,7 +139,8 @@ class RunFile(Writer):
         self._graph = None
         try:
             report = count_flops(graph, batch_size=round(self.examples or 0) or None)
-        except Exception as error:  # As for a graph of over 2 GB, which still trains.
+        except Exception as error:
+            # A graph of over 2 GB cannot be counted, but it can be trained.
             logger.debug("run.json has no cost by layer: %s", error)
             return
         if any(is_product_type(op.type) for op in report.uncounted):

@@ -126,7 +126,7 @@ def _undone_at_exit_and_in_children(undo: Callable[[], None]) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=None)
 def _watch_forks() -> None:
-    """A pool ends its forked workers with SIGTERM, which must not be taken for the job's."""
+    """Removes our handlers in a forked child, since a pool ends its workers with SIGTERM."""
     forking = threading.local()
 
     def hold() -> None:

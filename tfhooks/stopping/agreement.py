@@ -78,7 +78,7 @@ class _Vote(Agreement):
 
     def __init__(self, every_n_steps: int | None) -> None:
         self.decides = is_chief()
-        # Never in seconds: the workers must all vote after the same step.
+        # The cadence cannot be in seconds, because all workers must vote after the same step.
         self._cadence = Cadence(every_n_steps=every_n_steps)
         strategy = tf.distribute.get_strategy()
         with tf.name_scope("tfhooks"):

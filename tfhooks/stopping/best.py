@@ -61,7 +61,7 @@ class BestFolder:
         self._unfinished = os.path.join(folder, ".changing.json")
         self.best: Best | None = None
         fields = load_own_json(self._manifest, {**GOAL_FIELDS, **_FIELDS})
-        # Such a best moves only once there is another, since a warm start may be reading it.
+        # An abandoned best is moved only once there is a new one, since a warm start may read it.
         self._is_abandoned = fields is not None and training.has_abandoned_checkpoint(
             fields["step"], written_at(self._manifest)
         )
@@ -141,7 +141,7 @@ class BestFolder:
 
 
 def _suffixes_of(checkpoint: str) -> list[str]:
-    """Those that a whole checkpoint must have, so that copying fails if one has gone."""
+    """The endings of all files of a whole checkpoint, so that copying fails if one has gone."""
     folder, name = os.path.split(checkpoint)
     pattern = re.compile(re.escape(name) + _SUFFIX)
     found = [match for match in map(pattern.fullmatch, tf.io.gfile.listdir(folder or ".")) if match]
@@ -201,7 +201,7 @@ class BestCheckpointExporter:
         return folder.best.checkpoint if kept and folder.best else None
 
     def _name_unscored(self, estimator: Any, step: int) -> None:
-        """TensorFlow's evaluator takes only the newest checkpoint, however many are waiting."""
+        """Warns of skipped checkpoints, since TensorFlow's evaluator takes only the newest."""
         model_dir = getattr(estimator, "model_dir", None)
         if model_dir is None:
             return

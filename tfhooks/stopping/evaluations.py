@@ -81,7 +81,8 @@ class Evaluations:
         self._folder, self._goal, self._is_abandoned = folder, patience.goal, is_abandoned
         self._curve = Curve(patience)
         self._files: dict[str, EventFile] = {}
-        self._last_steps: dict[str, int] = {}  # Of the metric, in each file.
+        # For each file, the last step that has the metric.
+        self._last_steps: dict[str, int] = {}
         self._written_at: dict[int, float] = {}
         self._others = _OtherNames()
         self._active_at, self._silence_secs = time.monotonic(), FIRST_SILENCE_SECS
@@ -164,7 +165,8 @@ class Evaluations:
     def _warn_of_silence(self) -> None:
         secs = time.monotonic() - self._active_at
         if secs > self._silence_secs:
-            self._silence_secs = 2 * secs  # Some jobs do evaluate that rarely.
+            # The next warning waits twice as long, since some jobs do evaluate that rarely.
+            self._silence_secs = 2 * secs
             logger.warning(self._no_evaluation(f"in the last {secs / 60:.0f} minutes"))
 
     def _no_evaluation(self, when: str) -> str:
@@ -176,7 +178,7 @@ class Evaluations:
 
 
 class _OtherNames:
-    """What evaluations hold in place of the metric. TensorFlow 2 writes a name at a time."""
+    """Collects the names that evaluations do have, for the error about a misspelt metric."""
 
     def __init__(self) -> None:
         self.names: set[str] = set()

@@ -111,7 +111,8 @@ class EarlyStoppingHook(RowHook):
         names = [metric.name for metric in self._transport.metrics]
         if self._reads_rows and self._patience.goal.metric not in names:
             raise self._patience.goal.not_among(names, "the hook's metrics")
-        if self._life != job.training.resume.life:  # The hook is new, or the model or its past is.
+        # Patience is read afresh the first time, for a new model, and after a roll-back.
+        if self._life != job.training.resume.life:
             self._life, self._patience.progress = job.training.resume.life, Progress()
             if not self._reads_rows and self._agreement.decides:
                 self._evaluations = self._open_evaluations(job)
@@ -154,13 +155,15 @@ class EarlyStoppingHook(RowHook):
         if self._agreement.decides:
             self._window.add(row.values)
             if self._cadence.due(row.step, row.time):
-                for value in self._window.take().values():  # A ratio may have none.
+                # A ratio whose denominator was 0 has no value in this window.
+                for value in self._window.take().values():
                     self._windows += row.step >= self._patience.min_steps
                     self._patience.observe(row.step, value)
 
     def _on_run_end(self) -> None:
         self._transport.catch_up(however_late=True)
-        self._save()  # Before any checkpoint of this step, so that no window is lost in a kill.
+        # The state is saved before this step's checkpoint, so that a kill loses no window.
+        self._save()
 
     def after_run(
         self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues
@@ -208,7 +211,9 @@ class EarlyStoppingHook(RowHook):
             try:
                 self._evaluations.poll()
             except ValueError as error:
-                self._error = error  # Raised in `end`, after the last save and with all workers.
+                # `end` raises it, once the last checkpoint is saved and all workers have been told
+                # to stop.
+                self._error = error
             self._save()
 
     def _save(self) -> None:
@@ -262,7 +267,8 @@ class EarlyStoppingHook(RowHook):
 
         def has_stopped() -> bool:
             if state is not None:
-                with contextlib.suppress(DamagedFileError):  # The chief reports it.
+                # The chief reports a damaged file, so the evaluator need not.
+                with contextlib.suppress(DamagedFileError):
                     stored = state.read()
                     if stored.misses >= self._patience.limit:
                         self._patience.progress = stored

@@ -80,7 +80,7 @@ class Patience:
         return self.progress.misses >= self.limit
 
     def observe(self, step: int, value: float) -> None:
-        """A step that is not past the last one has been counted already."""
+        """Counts a step's value, unless that step is no later than the last one counted."""
         best_step, best_value, last_step, misses = self.progress
         if self.ran_out or step < self.min_steps or (last_step is not None and step <= last_step):
             return
@@ -90,7 +90,7 @@ class Patience:
             self.progress = Progress(best_step, best_value, step, misses + 1)
 
     def reset_misses(self) -> None:
-        """Observations were lost here, and any of them may have been an improvement."""
+        """Call it where observations were lost, since any of them may have been an improvement."""
         if not self.ran_out:
             self.progress = self.progress._replace(misses=0)
 

@@ -63,7 +63,7 @@ class StateFile:
         self._once = Once()
 
     def read(self, load: Callable[..., Any] = load_json) -> Progress:
-        """What it holds, less all that a roll-back or a new model has abandoned."""
+        """The stored progress, without what a roll-back or a new model has abandoned."""
         content = load(self.path, {**GOAL_FIELDS, **_FIELDS})
         if content is None:
             return Progress()
