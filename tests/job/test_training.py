@@ -12,6 +12,7 @@ import tfhooks
 from tests.cli.scripts import logged, write_script
 from tests.instrumentation.test_instrument import mean_losses
 from tests.support.events import load_scalars
+from tests.support.jobs import counting_estimator, ones
 from tfhooks.cli import main
 
 RESUMES = "lambda: input_fn({}).skip(int(sys.argv[2]))"
@@ -149,3 +150,13 @@ def test_a_hook_that_stopped_one_model_lets_the_next_in_that_folder_train(watche
             estimator.evaluate(lambda: tf.ones([1]), steps=1)
         assert estimator.get_variable_value("global_step") == 4
         delete_checkpoints()
+
+
+def test_the_evaluations_of_a_model_that_tfhooks_never_saw_do_not_stop_the_next():
+    estimator = counting_estimator("model")
+    for _ in range(2):
+        estimator.train(ones, steps=1).evaluate(ones, steps=1)
+    Path("model/graph.pbtxt").touch()  # The suite keeps TensorFlow from writing it.
+    delete_checkpoints()
+    estimator.train(ones, [tfhooks.EarlyStoppingHook("loss", patience=1, every_n_steps=1)], steps=3)
+    assert estimator.get_variable_value("global_step") == 3

@@ -200,7 +200,8 @@ class Training:
                 )
             except tf.errors.OpError as error:
                 logger.warning("The records of an earlier model could not be moved: %s", error)
-        had_a_model = bool(names or self._step)
+        # TensorFlow writes graph.pbtxt as training starts, also for a model that we never saw.
+        had_a_model = bool(names or self._step) or "graph.pbtxt" in names_in(model_dir)
         self._forget()
         self.resume.begin_model(uuid.uuid4().hex, time.time() if had_a_model else None)
         self._is_new, self._went_on_from = True, 0

@@ -39,7 +39,10 @@ def require_goal(path: str, content: Mapping[str, Any], goal: Goal, advice: str)
 
 
 def written_at(path: str) -> float:
-    return os.path.getmtime(path) if is_local(path) else tf.io.gfile.stat(path).mtime_nsec / 1e9
+    """A file system that keeps no times, such as ram://, makes the file count as new."""
+    if is_local(path):
+        return os.path.getmtime(path)
+    return tf.io.gfile.stat(path).mtime_nsec / 1e9 or math.inf
 
 
 GOAL_FIELDS = {"metric": is_text, "mode": is_text}
