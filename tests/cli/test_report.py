@@ -52,10 +52,18 @@ def test_a_run_with_no_flags_leaves_a_report_also_while_it_runs(capsys, log, mon
     assert "not-for-the-file" not in stored
     assert set(json.loads(stored)) == {*json.loads(SAMPLE.read_text()), "findings"}
     [run] = json.loads(report(capsys, "--json", "model"))
-    assert run["command"][1:] == ["--api_key", "***", "--db=sql://***@host", "--max_tokens=9"]
+    assert run["command"][1:] == ["--api_key", "***", "--db=***", "--max_tokens=9"]
     mean = sum(step.loss for step in numpy_steps(5).values()) / 5
     assert run["values"]["loss"]["last"] == pytest.approx(mean, rel=1e-4)
     assert sum(layer["parameters"] for layer in run["layers"].values()) == 5
+
+
+def test_a_secret_that_an_earlier_version_stored_is_not_shown(capsys):
+    run = stored_run("a", [1], 1, command=["a.py", "--login=me:hunter2"], params={"pw": "hunter2"})
+    other = stored_run("b", [1], 1)
+    shown = report(capsys, run) + report(capsys, run, other) + report(capsys, "--json", run)
+    assert "--login=***" in shown
+    assert "hunter2" not in shown
 
 
 def test_one_run_shows_its_values_layers_budget_and_verdict(capsys):

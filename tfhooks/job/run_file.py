@@ -16,6 +16,7 @@ from tfhooks.compat.estimator import is_simulating
 from tfhooks.compat.modern import tensorflow_version
 from tfhooks.core.budget import TimeBudget, by_hook, by_part
 from tfhooks.core.log import Once, logger
+from tfhooks.core.secrets import safe_command, safe_params
 from tfhooks.core.verdict import Spent
 from tfhooks.cost.count import count_flops
 from tfhooks.cost.report import layers_of
@@ -23,15 +24,11 @@ from tfhooks.cost.rules import is_product_type
 from tfhooks.files import load_json, load_own_json, store_json
 from tfhooks.job.findings import Findings
 from tfhooks.report.runs import (
-    HIDDEN,
     LATER_FIELDS,
     RUN_FIELDS,
     RUN_FILE,
     findings_in,
-    hidden_in,
-    is_secret,
     spent_in,
-    without_secrets,
 )
 from tfhooks.writers.base import Writer
 
@@ -78,8 +75,8 @@ class RunFile(Writer):
         self._peers, self._graph = job.peers, tf.get_default_graph()
         params = job.estimator.params if job.estimator else {}
         self._facts.update(
-            command=without_secrets(sys.argv),
-            params=_plain(params if isinstance(params, Mapping) else {}),
+            command=safe_command(sys.argv),
+            params=safe_params(params if isinstance(params, Mapping) else {}),
             where=_where(job),
             started_at=time.time(),
         )
@@ -150,15 +147,6 @@ class RunFile(Writer):
             name: {key: cost[key] for key in ("parameters", "flops")}
             for name, cost in layers_of(report, _LAYER_DEPTH).items()
         }
-
-
-def _plain(params: Mapping[str, Any]) -> dict[str, Any]:
-    """The numbers and words among an Estimator's params."""
-    return {
-        str(name): HIDDEN if is_secret(str(name)) else hidden_in(str(value))
-        for name, value in params.items()
-        if isinstance(value, (bool, int, float, str))
-    }
 
 
 def _where(job: Job) -> dict[str, Any]:

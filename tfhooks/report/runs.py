@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from typing import Any, Iterable, Mapping
+from typing import Any, Mapping
 
 import numpy as np
 
 from tfhooks.core.budget import HOOKS, PARTS
 from tfhooks.core.direction import direction_of
 from tfhooks.core.records import eval_name
+from tfhooks.core.secrets import safe_command, safe_params
 from tfhooks.core.verdict import Spent, bottleneck, verdict
 from tfhooks.files import (
     OUR_FOLDER,
@@ -31,14 +32,6 @@ from tfhooks.writers.text import number_or_name
 
 RUN_FILE = os.path.join(OUR_FOLDER, "run.json")
 _SIGNS = {"min": 1, "max": -1, None: 0}
-HIDDEN = "***"
-
-_SECRET = re.compile(
-    r"(?i)(^|[^a-z])(api_?key|access_?key|key|token|auth|pass(word|wd)?|pwd|secret|credentials?)$"
-    r"|secret|password"
-)
-_PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
-_NAMED_VALUE = re.compile(r"""([\w.-]+)(["']?\s*[=:]\s*["']?)([^,&\s"']+)""")
 
 
 def _dict_of(is_valid: Any) -> Any:
@@ -58,41 +51,6 @@ RUN_FIELDS = {
     "findings": lambda value: isinstance(value, list) and all(map(Finding.from_json, value)),
 }
 LATER_FIELDS = {"findings"}  # The files of the first release lack these.
-
-
-def without_secrets(arguments: Iterable[str]) -> list[str]:
-    """A command line, less the values of flags that look like secrets, and passwords in URLs.
-
-    >>> without_secrets(["--api_key", "abc", "--hf-token=abc", "--max_tokens=5"])
-    ['--api_key', '***', '--hf-token=***', '--max_tokens=5']
-    """
-    kept: list[str] = []
-    for word in arguments:
-        flag, has_value, _ = word.partition("=")
-        follows_one = kept and re.fullmatch(r"-[\w.-]+", kept[-1]) and is_secret(kept[-1])
-        if follows_one and not word.startswith("--"):
-            kept.append(HIDDEN)
-        else:
-            kept.append(f"{flag}={HIDDEN}" if has_value and is_secret(flag) else hidden_in(word))
-    return kept
-
-
-def is_secret(name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name)
-    return _SECRET.search(words) is not None
-
-
-def hidden_in(text: str) -> str:
-    """For a value with settings or a URL in it, such as "lr=0.1,token=abc"."""
-    text = _PASSWORD_IN_URL.sub(HIDDEN, text)
-    start = 0
-    while True:
-        match = _NAMED_VALUE.search(text, start)
-        if match is None:
-            return text
-        if is_secret(match[1]):
-            text = text[: match.start(3)] + HIDDEN + text[match.end(3) :]
-        start = match.start(3)
 
 
 def spent_in(info: Mapping[str, Any]) -> Spent:
@@ -149,6 +107,9 @@ class Run:
         nothing: dict[str, Any] = {name: {} for name in RUN_FIELDS}
         nothing.update(command=[], steps=0, time=timed, flops_per_step=None, findings=[])
         self.info = {**nothing, **(info or {})}
+        # An earlier version may have stored secrets.
+        self.info["command"] = safe_command(self.info["command"])
+        self.info["params"] = safe_params(self.info["params"])
         self.findings = findings_in(self.info)
         self.spent = spent_in(self.info)
         self.step = max(self._clock[0], default=0)

@@ -1,0 +1,90 @@
+"""Which of a job's arguments and params may be stored. People share the folder that they go to.
+
+A value is kept only if it is known to be harmless. Everything else is hidden.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Iterable, Mapping
+
+HIDDEN = "***"
+
+_LONGEST_VALUE = 1000  # No pattern sees more text than this, so a long value costs no time.
+_LONGEST_WORD, _LONGEST_PIECE, _MOST_PARTS = 32, 20, 4
+
+_SECRET_NAME = re.compile(
+    r"secret|passw|passphrase|passcode|credential|authoriz|bearer|signature|cookie|login|webhook"
+    r"|(key|token|auth|pwd|(?<![a-z])(api_?keys|pass|pw|pin|otp|pat|sas|sig|jwt|creds?|salt))"
+    r"(?![a-z])(?!_(dim|size|len|length|depth|count|rate|prob|dropout|channels|weight)$)|^_p$"
+)
+_FLAG = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z][a-z_-]*")
+_NUMBER = re.compile(r"[-+]?(\d{1,15}(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_ROOT = re.compile(r"(gs|s3|hdfs|file|ram)://|[A-Za-z]:[\\/]|(~|\.\.?)?/")
+_PATH = re.compile(r"[\w.*/\\-]*")
+_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
+
+
+def safe_command(arguments: Iterable[str]) -> list[str]:
+    """A command line with only its harmless values.
+
+    >>> safe_command(["train.py", "--api_key", "abc", "--login=me:abc", "--max_tokens=5"])
+    ['train.py', '--api_key', '***', '--login=***', '--max_tokens=5']
+    """
+    kept, flag = [], ""
+    for word in arguments:
+        name, equals, value = word.partition("=")
+        may_be_a_secret = _looks_secret(flag) and not word.startswith("--")
+        if len(name) <= _LONGEST_VALUE and _FLAG.fullmatch(name) and not may_be_a_secret:
+            kept.append(name + equals + _safe(name, value))
+            flag = "" if equals else name
+        else:
+            kept.append(_safe(flag, word))
+    return kept
+
+
+def safe_params(params: Mapping[str, Any]) -> dict[str, str]:
+    """The numbers and texts among an Estimator's params, as text, with only the harmless ones.
+
+    >>> safe_params({"rate": 0.1, "storage": "Account=me;Signature=abc", "layers": [1, 2]})
+    {'rate': '0.1', 'storage': '***'}
+    """
+    return {
+        str(name): _safe(str(name), str(value))
+        for name, value in params.items()
+        if isinstance(value, (int, float, str))
+    }
+
+
+def _safe(name: str, value: str) -> str:
+    """A list such as "rate=0.1,layers=2" is kept only whole, as a secret may contain a comma."""
+    if value.lower() in ("", "true", "false", "none"):
+        return value
+    if len(value) > _LONGEST_VALUE or _looks_secret(name):
+        return HIDDEN
+    for item in value.split(","):
+        key, _, text = (each.strip(" []()") for each in item.rpartition("="))
+        if _looks_secret(key) or not (_is_plain(key) and _is_harmless(text)):
+            return HIDDEN
+    return value
+
+
+def _looks_secret(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name[-_LONGEST_VALUE:])
+    return _SECRET_NAME.search(words.lower()) is not None
+
+
+def _is_harmless(text: str) -> bool:
+    root = _ROOT.match(text)
+    if root:  # The name of a temporary folder is random too, but shorter than a key.
+        return _is_plain(re.sub(r"(?<![^\W_])[^\W_]{1,12}(?![^\W_])", "", text[root.end() :]))
+    is_short = len(text) <= _LONGEST_WORD or re.search(r"/|\.[a-z]{2,8}$", text)
+    return bool(_NUMBER.fullmatch(text) or (is_short and text[:1] != "-" and _is_plain(text)))
+
+
+def _is_plain(text: str) -> bool:
+    """Whether it has only words like "resnet50". A key often changes its kind of character."""
+    return _PATH.fullmatch(text) is not None and all(
+        len(piece) <= _LONGEST_PIECE and len(_PART.findall(piece)) <= _MOST_PARTS
+        for piece in re.findall(r"[^\W_]+", text)
+    )
