@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import re
-from typing import BinaryIO, Iterable, Iterator, Mapping
+from typing import BinaryIO, Iterable, Iterator, Mapping, NamedTuple
 
 from tfhooks.core.log import logger
 from tfhooks.core.records import Record, Values, as_cell, from_cell
@@ -13,6 +14,11 @@ from tfhooks.writers.text import TextWriter, number_or_name, warn_of_torn_line
 
 _COLUMNS = ["step", "time", "name", "value"]
 _HOW_TO_SAVE = 'Save it as "CSV UTF-8", with commas between the columns and points in numbers'
+
+_MOST_TITLE_ROWS = 50
+# "1,234" alone does not show a decimal comma, because it may be over a thousand.
+_WITH_DECIMAL_COMMA = rb"-?(?![1-9]\d{0,2},\d{3}(?![\dEe]))\d[\d.]*,\d+(?:[Ee][+-]?\d+)?"
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:_\d{3})+(?:\.\d*)?")
 
 _TORN = Record(-1, Values({}, 0.0))
 _PAGE_BYTES = _LONGEST_ROW_BYTES = 4096
@@ -44,8 +50,7 @@ class CsvWriter(TextWriter):
         ).encode()
 
     def _check_first_line(self, line: bytes) -> None:
-        cells = line.decode("utf-8-sig", "replace").replace('"', "").split(",")
-        if _header(cells)[:4] != _COLUMNS and not self._HEADER.startswith(line):
+        if _header_in(line, ",")[:4] != _COLUMNS and not self._HEADER.startswith(line):
             raise ValueError(
                 f'Cannot append to "{self._path}": it starts with {line[:60]!r}, not with the '
                 f"columns {','.join(_COLUMNS)}. {_HOW_TO_SAVE}, or give CsvWriter another path."
@@ -60,7 +65,7 @@ class CsvWriter(TextWriter):
 
     def _before_ending_last_line(self, file: BinaryIO) -> None:
         file.seek(0)
-        for _ in parse_csv(self._path, file):  # For its warning.
+        for _ in parse_csv(self._path, file.read()):  # For its warning.
             pass
 
     @staticmethod
@@ -68,8 +73,31 @@ class CsvWriter(TextWriter):
         return ((row, None if record is _TORN else record) for row, record in _rows(path, lines))
 
 
-def parse_csv(path: str, lines: Iterable[bytes]) -> Iterator[Record]:
-    for row, record in _rows(path, lines):
+class _Layout(NamedTuple):
+    """How a file was saved. The defaults are how `CsvWriter` does it."""
+
+    title_rows: int = 0
+    separator: str = ","
+    decimal_mark: str = "."
+
+
+_AS_WRITTEN = _Layout()
+
+
+def _layout_of(content: bytes) -> _Layout:
+    for number, line in enumerate(content.splitlines()[:_MOST_TITLE_ROWS]):
+        for separator in ",;\t":
+            if {"step", "time"} <= set(_header_in(line, separator)):
+                quote = b'"' if separator == "," else b'"?'
+                cell = rb"%s%s%s%s(?:[%s\r\n]|\Z)" % (
+                    *(separator.encode(), quote, _WITH_DECIMAL_COMMA, quote, separator.encode()),
+                )
+                return _Layout(number, separator, "," if re.search(cell, content) else ".")
+    return _AS_WRITTEN
+
+
+def parse_csv(path: str, content: bytes) -> Iterator[Record]:
+    for row, record in _rows(path, content.splitlines(keepends=True), _layout_of(content)):
         if record is _TORN:
             warn_of_torn_line(path, row, "skipped")
         elif record is not None:
@@ -82,35 +110,41 @@ def parse_csv(path: str, lines: Iterable[bytes]) -> Iterator[Record]:
             yield record
 
 
-def _rows(path: str, lines: Iterable[bytes]) -> Iterator[tuple[bytes, Record | None]]:
+def _rows(
+    path: str, lines: Iterable[bytes], layout: _Layout = _AS_WRITTEN
+) -> Iterator[tuple[bytes, Record | None]]:
     """Each row's bytes, with its record: None if it has none, and `_TORN` if it is unfinished."""
     row: list[bytes] = []  # A quoted name can span lines.
 
     def text() -> Iterator[str]:
-        for line in lines:
+        for line in itertools.islice(lines, layout.title_rows, None):
             row.append(line)
             yield line.decode("utf-8-sig", "surrogateescape")
 
     header: list[str] = []
-    number, size = 1, 0
+    number, size = layout.title_rows + 1, 0
     try:
-        for cells in csv.reader(text(), skipinitialspace=True):
+        for cells in csv.reader(text(), delimiter=layout.separator, skipinitialspace=True):
             raw, record = b"".join(row), None
             size += len(raw)
-            if _is_torn(raw, cells, size):
+            if (
+                layout == _AS_WRITTEN
+                and header[:4] in ([], _COLUMNS)
+                and _is_torn(raw, cells, size)
+            ):
                 record = _TORN
             elif header and "".join(cells).strip():
-                record = _record(header, cells)
+                record = _record(header, cells, layout.decimal_mark)
             elif "".join(cells).strip():
-                header = _header(cells)
-                _record(header, ["0"] * len(header))
+                header = [c.strip().lower() if c.strip().lower() in _COLUMNS else c for c in cells]
+                _record(header, ["0"] * len(header), layout.decimal_mark)
             yield raw, record
             number += 1
             row.clear()
     except (ValueError, KeyError, csv.Error):
         raise ValueError(
             f'Row {number} of "{path}" does not hold {",".join(_COLUMNS)}: '
-            f"{b''.join(row)[:200]!r}. {_HOW_TO_SAVE}, and nothing above the header."
+            f"{b''.join(row)[:200]!r}. {_HOW_TO_SAVE}."
         ) from None
 
 
@@ -128,23 +162,38 @@ def _is_torn(row: bytes, cells: list[str], end: int) -> bool:
     return end % _PAGE_BYTES == 0
 
 
-def _record(header: list[str], cells: list[str]) -> Record:
+def _record(header: list[str], cells: list[str], decimal_mark: str) -> Record:
+    """Without the columns "name" and "value", each column holds a name's values, as from pandas."""
     if "".join(cells[len(header) :]).strip():
         raise ValueError("more cells than columns, as with decimal commas")
     fields = dict(zip(header, cells))
-    name = from_cell(fields["name"]).encode().decode()  # Refuses bytes that were not UTF-8.
-    values = Values({name: float(fields["value"])}, float(fields["time"]))
-    return Record(_whole(fields["step"]), values)
-
-
-def _header(cells: list[str]) -> list[str]:
-    return [cell.strip().lower() for cell in cells]
-
-
-def _whole(cell: str) -> int:
-    if not float(cell).is_integer():
+    if decimal_mark == "." and re.fullmatch(r"\d{1,3}\.000", fields["step"].strip()):
+        raise ValueError("a point that may stand between thousands")
+    step, at = (_number(fields.pop(name), decimal_mark) for name in ("step", "time"))
+    if not step.is_integer():
         raise ValueError("not a step")
-    return int(float(cell))
+    if "name" in header or "value" in header:
+        fields = {fields["name"]: fields["value"]}
+    values = {
+        from_cell(name).encode().decode(): _number(cell, decimal_mark)  # Refuses all but UTF-8.
+        for name, cell in fields.items()
+        if name and cell.strip()
+    }
+    return Record(int(step), Values(values, at))
+
+
+def _number(cell: str, decimal_mark: str) -> float:
+    """Takes the other mark only between thousands, and only where it cannot be a decimal mark."""
+    text = cell.strip().replace("," if decimal_mark == "." else ".", "_").replace(",", ".")
+    is_in_doubt = decimal_mark == "." and "." not in text and text.count("_") == 1
+    if "_" in text and (is_in_doubt or not _GROUPED.fullmatch(text)):
+        raise ValueError("an unclear decimal mark")
+    return float(text)
+
+
+def _header_in(line: bytes, separator: str) -> list[str]:
+    cells = line.decode("utf-8-sig", "replace").replace('"', "").split(separator)
+    return [cell.strip().lower() for cell in cells]
 
 
 def _quoted(cell: str) -> str:

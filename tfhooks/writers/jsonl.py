@@ -57,7 +57,8 @@ class JsonlWriter(TextWriter):
             try:
                 fields = json.loads(line)
                 step, at = int(fields.pop("step")), float(fields.pop("time"))
-                yield line, Record(step, Values({name: float(v) for name, v in fields.items()}, at))
+                values = {name: float(v) for name, v in fields.items() if v not in (None, "")}
+                yield line, Record(step, Values(values, at))
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
                 raise ValueError(
                     f'Line {number} of "{path}" is not a JSON object of "step", "time" and '

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import io
+import codecs
 import os
 from typing import Iterator
 
@@ -18,7 +18,8 @@ def read_records(path: Path) -> list[Record]:
 
     A `model_dir` stands for the records that `tfhooks run` or `instrument` left there.
     What several hooks wrote for one step is merged. Where a name has a step twice, the
-    later value wins. An unfinished last line is skipped with a warning.
+    later value wins. An unfinished last line is skipped with a warning. A file that pandas or a
+    spreadsheet has saved again reads as the original does.
 
     ```
     losses = {step: values["loss"] for step, values in tfhooks.read_records("metrics.jsonl")}
@@ -42,5 +43,8 @@ def read_records(path: Path) -> list[Record]:
 
 def _parse(path: str) -> Iterator[Record]:
     content = read_bytes(path)
-    parse = parse_jsonl if looks_like_jsonl(content[:1024].lstrip()) else parse_csv
-    return parse(path, io.BytesIO(content))
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Excel's "Unicode text".
+        content = content.decode("utf-16").encode()
+    if looks_like_jsonl(content[:1024].lstrip()):
+        return parse_jsonl(path, content.splitlines(keepends=True))
+    return parse_csv(path, content)
