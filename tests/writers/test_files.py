@@ -198,17 +198,36 @@ def test_another_kind_of_file_is_refused_before_step_1_and_kept(tmp_path, kind, 
     ("content", "message"),
     [
         (b'{"step": 1, "time": 2}\n{"step": \n{"step": 3, "time": 2}\n', "Line 2 of"),
-        (b'{"step": 1, "time": 2, "x": null}\n', "Line 1 of"),
+        (b'{"step": 1, "time": 2, "x": [3]}\n', "Line 1 of"),
         (b"step,time,name,value\n1,2,x,0,5\n", "Row 2 of.*points in numbers"),
-        (b'step,time,name,value\n1,2,x,"0,5"\n', "Row 2 of.*points in numbers"),
+        (b'step,time,name,value\n1,2,x,"1,500"\n', "Row 2 of.*points in numbers"),
         (b"step,time,name,value\n1,2,\xe9,5\n", "Row 2 of.*UTF-8"),
-        (b"step;time;name;value\n", "Row 1 of.*commas"),
+        (b"step;time;name;value\n1.000;2;x;0.5\n", "Row 2 of"),
+        (b"A title\nstep;time;name;value\n1;2;x;0,5\n2;2;x;0.5\n", "Row 4 of.*points in numbers"),
     ],
 )
 def test_a_line_that_cannot_be_read_is_named(tmp_path, content, message):
     (tmp_path / "log").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         tfhooks.read_records(tmp_path / "log")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        '{"step":1,"time":2,"a":0.5,"B":null}\n{"step":1000.0,"time":3,"a":null,"B":1234.5}\n',
+        ",step,time,name,value\n0,1,2,a,0.5\n1,1,2,B,\n2,1000,3,B,1234.5\n",
+        ",step,time,a,B\n0,1,2,0.5,\n1,1000,3,,1234.5\n",
+        "step;time;name;value\r\n1;2;a;5,00E-01\r\n1.000;3;B;1.234,5",
+        'step,time,name,value\n1,2,a,"0,5"\n1000,3,B,"1234,500"\n',
+        "step\ttime\tname\tvalue\n1\t2\ta\t0.5\n1000\t3\tB\t1,234.5\n",
+        'My run, 5" wide,,\n,,,\nStep,Time,Name,Value\n1,2,a,0.5\n1000,3,B,1234.5\n',
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_another_program_saved_reads_as_the_original(tmp_path, saved, encoding):
+    (tmp_path / "log").write_bytes(saved.encode(encoding))
+    assert tfhooks.read_records(tmp_path / "log") == [(1, {"a": 0.5}), (1000, {"B": 1234.5})]
 
 
 def test_spaces_after_commas_are_no_part_of_a_name(tmp_path):
@@ -344,3 +363,22 @@ def test_a_file_without_its_last_newline_loses_nothing(tmp_path, kind):
     path.write_bytes(path.read_bytes().rstrip())
     write(kind(path), (3, {"a": 2}))
     assert tfhooks.read_records(path) == [(1, {"a": 0.5}), (2, {"a": 0.125}), (3, {"a": 2})]
+
+
+def test_a_running_tensorboard_follows_the_training_past_an_evaluators_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensorboard, "FLUSH_SECS", 0)
+    trainer = tfhooks.TensorBoardWriter(tmp_path / "log")
+    trainer(1, {"x": 1})
+    (tmp_path / "link").symlink_to("log")  # By this name it shares no file, like another process.
+    write(tfhooks.TensorBoardWriter(tmp_path / "link"), (1, {"eval/x": 1}))
+    board = load_events(tmp_path / "log")
+    write(trainer, (2, {"x": 2}), (3, {"x": 3}))
+    assert [event.step for event in board.Reload().Scalars("x")] == [1, 2, 3]
+    assert len(os.listdir(tmp_path / "log")) == 3
+
+
+def test_abandoned_steps_go_though_an_evaluators_file_is_newer(tmp_path):
+    write(tfhooks.TensorBoardWriter(tmp_path), (1, {"x": 1}), (2, {"x": 2}))
+    write(tfhooks.TensorBoardWriter(tmp_path), (1, {"eval/x": 3}))
+    tfhooks.TensorBoardWriter(tmp_path).rewind(1)
+    assert read(tfhooks.TensorBoardWriter, tmp_path) == [(1, {"x": 1, "eval/x": 3})]

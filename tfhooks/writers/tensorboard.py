@@ -18,7 +18,9 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.events import events_from, restart_event
 from tfhooks.core.log import Once
+from tfhooks.core.records import EVAL_PREFIX
 from tfhooks.files import (
+    FLUSH_SECS,
     Path,
     free_name,
     is_local,
@@ -77,7 +79,13 @@ class TensorBoardWriter(FileWriter):
 
     def _remove_after(self, step: float) -> None:
         """TensorBoard's readers differ on a step that goes back, so the events themselves go."""
-        late = list(itertools.takewhile(lambda path: _ends_after(path, step), self._our_files()))
+        late = []
+        for path in self._our_files():
+            events = [event for event in _events_in(path) if event.summary.value]
+            if any(event.step > step for event in events):
+                late.append(path)
+            elif any(not event.summary.value[0].tag.startswith(EVAL_PREFIX) for event in events):
+                break  # Training was in older files only before this. An evaluation may lag it.
         for path in late:
             with replacing(path) as temporary, tf.io.TFRecordWriter(temporary) as kept:
                 for event in _events_in(path):
@@ -102,16 +110,15 @@ class TensorBoardWriter(FileWriter):
         return head + _summary_encoder(tuple(values))(floats)
 
 
+def _new_name() -> str:
+    now = time.time_ns()
+    return f"events.out.tfevents.{now // 10**9}.{socket.gethostname()}.{now}.{os.getpid()}"
+
+
 def _events_in(path: str) -> Iterator[tf.Event]:
     """Up to the first damage, past which TensorBoard cannot read either."""
     with contextlib.suppress(tf.errors.DataLossError):
         yield from (event for event, _ in events_from(path, 0, tf.io.gfile.stat(path).length))
-
-
-def _ends_after(path: str, step: float) -> bool:
-    """Also true of a file with no values, so that the files before it are looked at too."""
-    steps = (event.step for event in _events_in(path) if event.HasField("summary"))
-    return max(steps, default=math.inf) > step
 
 
 @functools.lru_cache(maxsize=64)
@@ -139,8 +146,11 @@ class EventFiles(Sink):
         self._is_local = is_local(logdir)
         self._file: tf.io.TFRecordWriter | None = None
         self._size = self._flushed = 0
+        self._opened_at = 0.0
 
     def write(self, records: list[bytes]) -> None:
+        if self._is_overtaken():
+            self.close()
         if not self._is_local:
             for record in records:
                 self._append(record)
@@ -155,6 +165,19 @@ class EventFiles(Sink):
         except tf.errors.OpError:
             self._abandon()
             raise
+
+    def _is_overtaken(self) -> bool:
+        """Whether another process, such as an evaluator, has begun a file since this one.
+
+        A running TensorBoard then moves on to that file, and never comes back.
+        """
+        is_new = time.monotonic() - self._opened_at < FLUSH_SECS
+        if self._file is None or is_new or self._size > self._flushed:
+            return False
+        ours, following = os.path.basename(self._name), _new_name()
+        return any(
+            ours < n < following for n in filter(_OUR_FILE.fullmatch, names_in(self._logdir))
+        )
 
     def _append(self, record: bytes) -> None:
         if not self._is_local and self._size + len(record) > PART_BYTES:
@@ -182,11 +205,11 @@ class EventFiles(Sink):
 
     def _open(self) -> tf.io.TFRecordWriter:
         tf.io.gfile.makedirs(self._logdir)
-        now = time.time()
-        suffix = f"{socket.gethostname()}.{time.time_ns()}.{os.getpid()}"
-        self._name = os.path.join(self._logdir, f"events.out.tfevents.{int(now)}.{suffix}")
+        self._name, self._opened_at = os.path.join(self._logdir, _new_name()), time.monotonic()
         file = tf.io.TFRecordWriter(self._name)
-        file.write(tf.Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
+        file.write(
+            tf.Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
+        )
         return file
 
     def _abandon(self) -> None:
