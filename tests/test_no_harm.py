@@ -1,8 +1,10 @@
 """Watching changes, stalls and ends no job, whatever surrounds it."""
 
 import io
+import json
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from tests.cli.scripts import logged, write_script
 from tests.instrumentation.stock_model import batches, make_estimator, series, stock_model
 from tests.instrumentation.test_instrument import mean_losses
 from tests.instrumentation.test_values import norms
+from tests.support.events import load_scalars
 from tests.support.jobs import counting_estimator, counting_session, needs_input_checkpoints, ones
 from tests.support.python import run_python
 from tests.support.regression import Job, Recorder, log_loss
@@ -206,3 +209,37 @@ def test_two_jobs_may_write_one_file():
             one(1), other(1)
     records = tfhooks.read_records("log.csv")
     assert records == [(step, {"log.csv": 1, "same.csv": 1}) for step in range(1, 101)]
+
+
+def test_each_file_takes_up_its_work_again_after_a_full_disk():
+    script = write_script("""
+        import resource, tfhooks
+        from tfhooks.writers.delivery import flush_all
+        def allow(size):
+            flush_all()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+        hooks = [After(2, lambda: allow(20)), After(5, lambda: allow(resource.RLIM_INFINITY))]
+        hooks.append(tfhooks.TimelineHook("timelines", every_n_steps=4))
+        plain().train(input_fn, hooks, steps=8)""")
+    run_python("-m", "tfhooks", "run", "--every", "1", "--csv", "log.csv", script)
+    for path in ("log.csv", "model"):
+        assert {1, 6, 7, 8} <= set(logged(path, "loss"))
+    assert load_scalars("model/tfhooks")["loss"][-1][0] == 8
+    assert json.loads(Path("model/tfhooks/run.json").read_text())["steps"] == 8
+    assert [name for name in os.listdir("timelines") if "-8" not in name] == []
+
+
+def test_a_log_folder_with_no_room_at_the_start_ends_no_job(monkeypatch, log):
+    makedirs, is_full = tf.io.gfile.makedirs, True
+
+    def make_unless_full(path):
+        if is_full and "logs" in str(path):
+            raise tf.errors.ResourceExhaustedError(None, None, "No space left on device")
+        makedirs(path)
+
+    monkeypatch.setattr(tf.io.gfile, "makedirs", make_unless_full)
+    job = Job("plain", "model", log_loss([tfhooks.TensorBoardWriter("logs")])).train(2)
+    is_full = False
+    job.train(2)
+    assert [step for step, _ in load_scalars("logs")["loss"]] == [4]
+    assert "There is no room in" in log[0]

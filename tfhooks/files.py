@@ -93,13 +93,18 @@ def locked(file: Any) -> Iterator[None]:
 
 
 def require_writable(directory: str) -> None:
-    """Makes `directory`, and raises an error that names it if no file can be written there."""
+    """Makes `directory`, and raises an error that names it if no file can be written there.
+
+    A full disk is only a warning, because there may be room later.
+    """
     probe = os.path.join(directory, f".tfhooks-{uuid.uuid4().hex}")
     try:
         tf.io.gfile.makedirs(directory)
         with tf.io.gfile.GFile(probe, "wb") as file:
             file.write(b"")
         tf.io.gfile.remove(probe)
+    except tf.errors.ResourceExhaustedError as error:
+        _once.warn(f'There is no room in "{directory}": {error.message}.', topic=directory)
     except tf.errors.OpError as error:
         raise OSError(
             f'Cannot write to "{directory}": {error.message}. Choose a folder that this job may '

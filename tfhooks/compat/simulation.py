@@ -23,6 +23,7 @@ from tensorflow_estimator.python.estimator.tpu import error_handling, tpu_contex
 
 from tfhooks.compat.graphs import fold
 from tfhooks.compat.session import IdleHook
+from tfhooks.core.locks import Lock
 from tfhooks.core.patching import patched
 
 # After the input or the host_call fails, hooks get this long to collect what the cores sent.
@@ -252,7 +253,7 @@ def sessions_replaced(
     """
     real_extend = BaseSession._extend_graph
     versions: weakref.WeakKeyDictionary[tf.Session, int] = weakref.WeakKeyDictionary()
-    lock = threading.RLock()
+    lock = Lock()
 
     def extend(session: tf.Session) -> None:
         with lock:

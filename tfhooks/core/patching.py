@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from typing import Any, Callable, ContextManager, Iterator
+
+from tfhooks.core.locks import Lock
 
 
 @contextlib.contextmanager
@@ -51,7 +52,7 @@ class Listeners:
         self.all: list[Any] = []
         self._install = install
         self._installed = contextlib.ExitStack()
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     @contextlib.contextmanager
     def including(self, listener: Any) -> Iterator[None]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.calls import EVAL, TRAIN, running_eval_spec
 from tfhooks.compat.session import quick_reader
+from tfhooks.core.locks import Lock
 from tfhooks.job.events import Event
 from tfhooks.job.job import Job, current_job
 
@@ -39,7 +39,7 @@ class Hook(tf.train.SessionRunHook):
             )
         self._step_tensor = job.shared(_global_step)
         self._job, self._evaluating = job, job.mode != TRAIN
-        self._leaving = threading.RLock()
+        self._leaving = Lock()
         ending = contextlib.ExitStack()
         ending.callback(self._leave_session)  # A later hook may fail to start.
         job.events.during(ending)

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from tfhooks.core.arguments import whole_number
 from tfhooks.core.cadence import Cadence
+from tfhooks.core.locks import delaying_forks
 from tfhooks.core.log import logger, stderr_is_a_terminal, wait_for_stderr
 from tfhooks.core.records import Row
 from tfhooks.core.window import Window
@@ -120,7 +121,7 @@ class _Bar:
     def _draw(self, method: Callable[..., Any], *args: Any) -> None:
         # Drawing would block while the user has paused the terminal with Ctrl-S.
         if wait_for_stderr(0):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
+            with delaying_forks, contextlib.suppress(AttributeError, OSError, ValueError):
                 method(*args)
 
 

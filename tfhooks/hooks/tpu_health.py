@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import sys
-import threading
 from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
@@ -12,6 +11,7 @@ import tensorflow.compat.v1 as tf
 from tfhooks.cloud_tpu import LOST_STATES, CloudTpu
 from tfhooks.compat.tpu import disable_preemption_poller
 from tfhooks.core.arguments import positive_number
+from tfhooks.core.locks import Lock
 from tfhooks.core.log import logger
 from tfhooks.hooks.base import Hook
 from tfhooks.hooks.watchdog import EXIT_PREEMPTED, Response, Watchdog
@@ -62,7 +62,7 @@ class TpuHealthHook(Hook):
             credentials=credentials,
             timeout_secs=positive_number("timeout_secs", timeout_secs),
         )
-        self._polling = threading.Lock()
+        self._polling = Lock()
         self._status: tuple[str | None, str | None] | None = None
         self._failing = False
 

@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 from tfhooks.compat.calls import TRAIN
 from tfhooks.compat.session import Tap
 from tfhooks.core.cluster import is_chief
+from tfhooks.core.locks import Lock
 from tfhooks.core.log import logger
 from tfhooks.core.records import Row
 from tfhooks.host_call.merge import HostCall
@@ -39,7 +40,7 @@ class OutfeedTransport(Transport):
         self._queue: collections.deque[Row] = collections.deque()
         self._capacity = min(MAX_QUEUED_ROWS, MAX_QUEUED_BYTES // (8 * layout.width))
         self._thread: threading.Thread | None = None
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._running = self._expected = self._delivered = self._dropped = 0
 
     def host_call(self) -> HostCall:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import platform
 import sys
-import threading
 import time
 from typing import TYPE_CHECKING, Any, Hashable, Mapping
 
@@ -15,13 +14,14 @@ import tfhooks
 from tfhooks.compat.estimator import is_simulating
 from tfhooks.compat.modern import tensorflow_version
 from tfhooks.core.budget import TimeBudget, by_hook, by_part
+from tfhooks.core.locks import Lock
 from tfhooks.core.log import Once, logger
 from tfhooks.core.secrets import safe_command, safe_params
 from tfhooks.core.verdict import Spent
 from tfhooks.cost.count import count_flops
 from tfhooks.cost.report import layers_of
 from tfhooks.cost.rules import is_product_type
-from tfhooks.files import load_json, load_own_json, store_json
+from tfhooks.files import exists, load_json, load_own_json, store_json
 from tfhooks.job.findings import Findings
 from tfhooks.report.runs import (
     LATER_FIELDS,
@@ -53,7 +53,7 @@ class RunFile(Writer):
         self._model_dir, self._budget = model_dir, budget
         self.findings = Findings()
         self.rounds = self.step = self.passes = 0
-        self.is_training = False
+        self.is_training = self._is_stored = False
         self._before = self.spent = Spent({})
         self.recorded: dict[str, float] = {}
         self.stopwatch: Any = None
@@ -62,7 +62,7 @@ class RunFile(Writer):
         self._graph: tf.Graph | None = None
         self._flops: int | None = None
         self._path: str | None = None  # It is set only if this process writes the file.
-        self._lock, self._once = threading.Lock(), Once()
+        self._lock, self._once = Lock(), Once()
 
     @property
     def destination(self) -> Hashable:
@@ -104,6 +104,7 @@ class RunFile(Writer):
                     if self._graph is not None and self.passes:
                         self._count_layers(self._graph)
                     store_json(self._path, self._content())
+                    self._is_stored = True
             except (OSError, ValueError, tf.errors.OpError) as error:
                 message = f'"{self._path}" cannot be written, and training goes on: {error}'
                 self._once.warn(message, topic="write")
@@ -113,6 +114,8 @@ class RunFile(Writer):
 
     def _is_still_there(self, path: str) -> bool:
         """Between sessions, a script may delete the folder or put another in its place."""
+        if not self._is_stored:  # Every write so far has failed.
+            return exists(os.path.dirname(path))
         stored = load_json(path, {})
         return stored is not None and stored.get("started_at") == self._facts["started_at"]
 

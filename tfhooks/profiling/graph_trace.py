@@ -57,7 +57,10 @@ def trace_graph(
             function = tf.function(function)
         concrete = function.get_concrete_function(*args)
     if is_chief() and passes(logdir):
-        _write(concrete.graph.as_graph_def(add_shapes=True), logdir, name, step)
+        try:
+            _write(concrete.graph.as_graph_def(add_shapes=True), logdir, name, step)
+        except tf.errors.OpError as error:
+            logger.warning('trace_graph could not write to "%s": %s', logdir, error.message)
     if obstacle:
         logger.warning("trace_graph wrote the graph, but no profile: %s", obstacle)
     elif profile:

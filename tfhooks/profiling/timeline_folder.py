@@ -12,7 +12,7 @@ import time
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.profiler import chrome_trace
-from tfhooks.files import names_in, write_atomically
+from tfhooks.files import names_in, replacing, write_atomically
 from tfhooks.profiling.layer_table import LayerTable
 
 _EVENTS = "events.out.tfevents."
@@ -72,7 +72,7 @@ class TimelineFolder:
             tf.Event(wall_time=now, tagged_run_metadata=tagged),
         ]
         path = os.path.join(folder, f"{_EVENTS}{now:.6f}.timeline-{label}")
-        with tf.io.TFRecordWriter(path) as file:
+        with replacing(path) as temporary, tf.io.TFRecordWriter(temporary) as file:
             for event in events:
                 file.write(event.SerializeToString())
 

@@ -8,6 +8,7 @@ from typing import Mapping
 
 from tqdm import tqdm
 
+from tfhooks.core.locks import delaying_forks
 from tfhooks.core.log import logger, wait_for_stderr
 from tfhooks.writers.base import Writer
 
@@ -24,7 +25,7 @@ class ConsoleWriter(Writer):
 
     def __call__(self, step: int, values: Mapping[str, float]) -> None:
         wait_for_stderr(math.inf)  # Later records wait in this writer's queue.
-        with tqdm.external_write_mode(file=sys.stderr):  # Above a progress bar, not through it.
+        with delaying_forks, tqdm.external_write_mode(file=sys.stderr):  # Above a progress bar.
             logger.info("%s", " | ".join([f"step {step}", *describe(values)]))
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import atexit
 import collections
-import os
 import threading
 import time
 import weakref
 from typing import Any, Callable, Iterable, Mapping
 
+from tfhooks.core.locks import Lock, in_forked_children
 from tfhooks.core.log import logger
 from tfhooks.files import FLUSH_SECS
 from tfhooks.writers.base import Timed, Writer, Writers, as_writer, distinct
@@ -92,7 +92,7 @@ class _WriterThread:
         self._writer = writer
         self._waiting: collections.deque[Any] = collections.deque()
         self._wake = threading.Event()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._thread: threading.Thread | None = None
         self._busy_since: float | None = None
         self._unflushed = 0
@@ -103,7 +103,7 @@ class _WriterThread:
     def reset_in_child(self) -> None:
         """A forked process has no threads, and the records that were waiting are its parent's."""
         self._waiting.clear()
-        self._lock, self._wake = threading.Lock(), threading.Event()
+        self._wake = threading.Event()
         self._thread = self._busy_since = self.overdue = None
 
     def add_sender(self, sender: WriterGroup) -> None:
@@ -223,17 +223,16 @@ class _WriterThread:
 
 # The key is the writer's id, which is not reused while the thread holds the writer.
 _threads: weakref.WeakValueDictionary[int, _WriterThread] = weakref.WeakValueDictionary()
-_threads_lock = threading.Lock()
+_threads_lock = Lock()
 
 
+@in_forked_children
 def _reset_in_child() -> None:
     for thread in _threads.values():
         thread.reset_in_child()
 
 
 atexit.register(flush_all)  # For a session that is never closed.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_in_child)
 
 
 def _thread_for(writer: Writer) -> _WriterThread:

@@ -7,13 +7,13 @@ import contextlib
 import copy
 import itertools
 import os
-import threading
 import time
 import weakref
 from typing import Hashable, Iterator, Mapping, Sequence
 
 from tfhooks.compat.lazy import tf
 from tfhooks.core.cluster import is_chief
+from tfhooks.core.locks import Lock, in_forked_children
 from tfhooks.core.log import logger
 from tfhooks.files import (
     Path,
@@ -40,7 +40,7 @@ class Sink(abc.ABC):
     """An open destination. `FileWriter` calls it under `lock`."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = Lock()
 
     @abc.abstractmethod
     def write(self, records: list[bytes]) -> None: ...
@@ -52,10 +52,19 @@ class Sink(abc.ABC):
     def close(self) -> None:
         """Flushes and lets go of the file. The next `write` opens one again."""
 
+    def reset_in_child(self) -> None:  # noqa: B027
+        """Called in a process that has just been forked."""
+
 
 # Two writers of one path share a sink, or they would both write a header, or the same part.
 _sinks: weakref.WeakValueDictionary[Hashable, Sink] = weakref.WeakValueDictionary()
-_sinks_lock = threading.Lock()
+_sinks_lock = Lock()
+
+
+@in_forked_children
+def _reset_sinks() -> None:
+    for sink in _sinks.values():
+        sink.reset_in_child()
 
 
 class FileWriter(Writer):
@@ -110,7 +119,7 @@ class FileWriter(Writer):
         """A path outside the model's folder may be another model's, and then it gets its own."""
         is_sound = passes(self._path, self.check)
         if is_sound and model.folder and self._is_kept and not is_inside(self._path, model.folder):
-            with self._tolerating("cannot note whose records it has"), _alone_beside(self._path):
+            with self._tolerating("cannot tell whose records it has"), _alone_beside(self._path):
                 return self._claimed_for(model, model.folder)
         return self
 
@@ -144,7 +153,8 @@ class FileWriter(Writer):
         if owner is None or Model(owner["folder"], owner["id"]) != model:
             if owner and owner["id"] and model.id and owner["id"] != model.id:
                 writer.set_aside()
-            store_json(writer._owner_file, model._asdict())
+            with writer._tolerating("cannot note whose records it has"):
+                store_json(writer._owner_file, model._asdict())
             if writer is not self:
                 logger.warning(
                     '"%s" has the records of another model, so those of "%s" go to "%s".',

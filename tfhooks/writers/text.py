@@ -249,9 +249,16 @@ class _AppendedFile(Sink):
         try:
             self.flush()
         finally:
-            file, self._file = self._file, None
-            if file is not None:
-                file.close()
+            self._let_go()
+
+    def reset_in_child(self) -> None:
+        """A lock on a file belongs to the open file, which a fork shares with its parent."""
+        self._let_go()
+
+    def _let_go(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
 
 
 class _Parts(Sink):
