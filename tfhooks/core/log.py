@@ -5,14 +5,22 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
 import select
 import stat
 import sys
 import time
 from typing import Any
 
+from tfhooks.core.locks import in_forked_children
+
 _MOST_UNREAD_BYTES = 32 * 1024  # Half a pipe on Linux. The rest is for the job's own lines.
 _POLL_SECS = 0.02
+_MOST_REPEATED = 20
+_MARK = "tfhooks: "
+
+_warnings: dict[str, None] = {}  # Those to repeat, in order.
+in_forked_children(_warnings.clear)
 
 
 class _Logger(logging.LoggerAdapter):
@@ -21,6 +29,9 @@ class _Logger(logging.LoggerAdapter):
     _wait_secs = 1.0
 
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        if level == logging.WARNING and self is logger and len(_warnings) <= _MOST_REPEATED:
+            with contextlib.suppress(Exception):
+                _warnings[str(msg) % args if args else str(msg)] = None
         has_room = wait_for_stderr(_Logger._wait_secs)
         _Logger._wait_secs = 1.0 if has_room else 0.0
         if has_room:
@@ -28,24 +39,33 @@ class _Logger(logging.LoggerAdapter):
                 super().log(level, msg, *args, **kwargs)
 
 
-class _WhenNobodyListens(logging.Handler):
-    """Prints to stderr, unless the program has a handler of its own that gets the line."""
+class _DefaultHandler(logging.Handler):
+    """Prints to stderr, unless the program has a handler of its own that gets the line.
+
+    If that handler does not show the logger's name, as absl's does not, it gets a marked line.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
-        if len(_base.handlers) > 1 or (_base.propagate and logging.root.handlers):
+        if len(_base.handlers) > 1:
             return
-        prefix = "tfhooks: " if record.levelno >= logging.WARNING else ""
-        sys.stderr.write(f"{prefix}{self.format(record)}\n")
-        sys.stderr.flush()
+        if not (_base.propagate and logging.root.handlers):
+            prefix = _MARK if record.levelno >= logging.WARNING else ""
+            sys.stderr.write(f"{prefix}{self.format(record)}\n")
+            sys.stderr.flush()
+            return
+        formats = (getattr(handler.formatter, "_fmt", "") for handler in logging.root.handlers)
+        if not all(re.search(r"[({]name\b", each or "") for each in formats):
+            record.msg = f"{_MARK}{record.msg}"
 
 
 _base = logging.getLogger("tfhooks")
-_base.addHandler(_WhenNobodyListens())
+_base.addHandler(_DefaultHandler())
 if _base.level == logging.NOTSET:
     _base.setLevel(logging.INFO)
 
 logger = _Logger(_base, {})
 _sources = _Logger(_base.getChild("sources"), {})
+_repeated = _Logger(_base.getChild("repeated"), {})
 
 
 class Once:
@@ -72,6 +92,16 @@ class Once:
         is_new = topic not in self._seen
         self._seen.add(topic)
         return is_new
+
+
+def repeat_warnings() -> None:
+    """Logs the warnings so far again, on the logger `tfhooks.repeated`."""
+    messages = list(_warnings)
+    _warnings.clear()
+    if len(messages) > _MOST_REPEATED:
+        messages[-1] = "There are more warnings above."
+    for message in messages:
+        _repeated.warning("(repeated) %s", message)
 
 
 def wait_for_stderr(secs: float) -> bool:
