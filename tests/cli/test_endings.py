@@ -120,3 +120,17 @@ def test_a_stall_can_end_the_job():
     status, _, _ = finish(start(*FLAGS, "--stall-timeout", "1", "--on-stall", "exit", script))
     assert status == 90
     assert logged("log.jsonl", "loss") == mean_losses(7, [3, 6, 7])
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"), [("", 0), ("1 / 0", 1), ("os.kill(os.getpid(), 15)", -15)]
+)
+def test_warnings_come_again_after_the_scripts_output(ending, code):
+    script = write_script(f"""
+        def end():
+            print("The script's last line.", file=sys.stderr)
+            {ending}
+        plain().train(input_fn, [After(2, end)], steps=2)""")
+    status, _, err = finish(start("run", "--simulate-tpu", "2", script))
+    assert status == code
+    assert err.partition("last line.")[2].count("tfhooks: (repeated) --simulate-tpu has no") == 1

@@ -3,15 +3,20 @@
 import importlib.util
 import json
 import shutil
+import signal
+import socket
 import struct
 from pathlib import Path
 
 import pytest
+import tensorflow.compat.v1 as tf
 
 import tfhooks
+from tests.cli.scripts import write_script
 from tests.instrumentation.test_instrument import mean_losses
 from tests.support.python import run_python
 from tests.support.regression import Job, log_loss
+from tfhooks.writers import trackers
 
 pytestmark = pytest.mark.any_control_flow
 SAMPLE = Path(__file__).parents[1] / "formats" / "tracker_1.json"
@@ -63,24 +68,44 @@ print(mlflow.tracking.MlflowClient().search_runs(["0"])[0].data.metrics)"""
 
 
 def test_mlflow_takes_any_name(mlflow):
+    names = ["top@5", "top_5", "../a//b", "loss", "loss/x", "a/b", "a", "中" * 200]
     with mlflow.start_run() as run:
-        tfhooks.MlflowWriter()(1, {"top@5": 1.0, "../a//b": 2.0})
-    assert mlflow.get_run(run.info.run_id).data.metrics == {"top_5": 1, "_/a/_/b": 2}
+        tfhooks.MlflowWriter()(1, {name: number for number, name in enumerate(names)})
+    metrics = mlflow.get_run(run.info.run_id).data.metrics
+    assert sorted(metrics.values()) == list(range(len(names)))
+    assert (metrics["top_5"], metrics["_/a/_/b"]) == (1, 2)
 
 
-OFFLINE_JOB = """
-import tfhooks, wandb
-from tests.writers.test_trackers import train
-tfhooks.compat.enable_estimator()
-train("model", tfhooks.WandbWriter(project="tests"), 2)
-wandb.finish()
-"""
+@pytest.mark.parametrize("is_purged", [False, True])
+def test_a_job_whose_mlflow_run_is_gone_goes_on_in_a_new_one(mlflow, tmp_path, is_purged):
+    train(tmp_path / "model", tfhooks.MlflowWriter(), 2)
+    [gone] = losses_by_run(mlflow)
+    shutil.rmtree(tmp_path / "store/0" / gone) if is_purged else mlflow.delete_run(gone)
+    for _ in range(2):
+        trackers._runs.clear()  # As in a new process.
+        train(tmp_path / "model", tfhooks.MlflowWriter(), 2)
+    assert [list(losses) for losses in losses_by_run(mlflow).values()] == [[4, 6]]
 
 
-def wandb_history(path):
+def test_a_job_resumes_while_mlflow_is_down_and_keeps_its_run(mlflow, tmp_path, monkeypatch, log):
+    train(tmp_path / "model", tfhooks.MlflowWriter(), 2)
+    trackers._runs.clear()
+    monkeypatch.setattr(trackers, "_RETRY_SECS", 0)
+    with monkeypatch.context() as patch, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        train(tmp_path / "model", tfhooks.MlflowWriter(), 2)
+    assert any("mlflow cannot be reached" in line for line in log)
+    train(tmp_path / "model", tfhooks.MlflowWriter(), 2)
+    assert [list(losses) for losses in losses_by_run(mlflow).values()] == [[2, 6]]
+
+
+def wandb_records(folder):
     """The file is a LevelDB log: 32 KiB blocks of fragments, after a header of 7 bytes."""
     from wandb.proto.wandb_internal_pb2 import Record
 
+    [path] = folder.glob("*.wandb")
     data, at, record = path.read_bytes(), 7, b""
     while at + 7 <= len(data):
         size, kind = struct.unpack_from("<4xHB", data, at)
@@ -88,20 +113,100 @@ def wandb_history(path):
         at += 7 + size
         at += -at % 2**15 if -at % 2**15 < 7 else 0
         if kind in (1, 4):  # A whole record, or the last fragment of one.
-            items, record = Record.FromString(record).history.item, b""
-            if items:
-                yield {i.key or i.nested_key[0]: json.loads(i.value_json) for i in items}
+            yield Record.FromString(record)
+            record = b""
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("wandb"), reason="needs the extra wandb")
-def test_a_resumed_job_goes_on_in_the_wandb_run_of_a_format_1_file(tmp_path):
-    train(tmp_path / "model", lambda *_: None, 2)
-    shutil.copy(SAMPLE, tmp_path / "model/tfhooks/wandb.json")
-    folders = {f"WANDB_{kind}_DIR": str(tmp_path) for kind in ("CACHE", "CONFIG", "DATA")}
-    run_python("-c", OFFLINE_JOB, cwd=tmp_path, env=folders)
+def wandb_column(folder, name):
+    items = [item for record in wandb_records(folder) for item in record.history.item]
+    return [json.loads(i.value_json) for i in items if (i.key or i.nested_key[0]) == name]
 
-    run_id = json.loads(SAMPLE.read_text())["run_id"]
-    [folder] = tmp_path.glob(f"wandb/offline-run-*-{run_id}")
-    [row] = wandb_history(folder / f"run-{run_id}.wandb")
-    assert row["global_step"] == 4
-    assert row["loss"] == pytest.approx(mean_losses(4, [2, 4]).expected[4], rel=1e-4)
+
+@pytest.fixture
+def wandb_folder(tmp_path, monkeypatch):
+    if not importlib.util.find_spec("wandb"):
+        pytest.skip("needs the extra wandb")
+    monkeypatch.chdir(tmp_path)
+    for kind in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path))
+
+    def folder_of(run_id=None, model=None):
+        run_id = run_id or json.loads(Path(model, "tfhooks/wandb.json").read_text())["run_id"]
+        [folder] = tmp_path.glob(f"wandb/offline-run-*-{run_id}")
+        return folder
+
+    return folder_of
+
+
+def test_a_scripts_wandb_rows_and_a_resumed_jobs_all_arrive(wandb_folder):
+    train("model", lambda *_: None, 2)
+    shutil.copy(SAMPLE, "model/tfhooks/wandb.json")
+    program = """if True:
+        import tfhooks, wandb
+        tfhooks.compat.enable_estimator()
+        from tests.writers.test_trackers import train
+        wandb.init(id="first", config={"width": 3})
+        train("model", tfhooks.WandbWriter(), 4)
+        tfhooks.WandbWriter()(1, {"a*b": 1.0, "_step": 2.0, "global_step": 3.0})
+        wandb.log({"clicks": 1}, step=0)
+        wandb.finish()
+        wandb.init(id="second")
+        wandb.log({"clicks": 2}, step=0)"""
+    run_python("-c", program)
+
+    ours = wandb_folder(json.loads(SAMPLE.read_text())["run_id"])
+    assert wandb_column(ours, "global_step") == [4, 6]
+    assert "width" in {item.key for each in wandb_records(ours) for item in each.run.config.update}
+    assert [wandb_column(wandb_folder(run), "clicks") for run in ("first", "second")] == [[1], [2]]
+    runs = list(ours.parent.glob("offline-run-*"))
+    for value, name in enumerate(["a*b", "_step_", "global_step_"], start=1):
+        assert [each for run in runs for each in wandb_column(run, name)] == [value]
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "status", "wandb_code"),
+    [
+        ("second.train(input_fn, [After(3, terminate)], steps=9)", -signal.SIGTERM, "KILLED", 255),
+        ("second.train(input_fn, steps=3); terminate()", -signal.SIGTERM, "KILLED", 255),
+        ("second.train(input_fn, steps=3); raise SystemExit(3)", 3, "FAILED", 1),
+    ],
+    ids=["SIGTERM in training", "SIGTERM after it", "an error after it"],
+)
+def test_each_model_has_a_run_that_ends_as_it_did(
+    mlflow, wandb_folder, ending, code, status, wandb_code
+):
+    script = write_script(f"""
+        def terminate():
+            os.kill(os.getpid(), 15)
+            time.sleep(60)
+        plain().train(input_fn, steps=2)
+        second = tf.estimator.Estimator(model_fn, "second")
+        {ending}""")
+    run_python("-m", "tfhooks", "run", "--mlflow", "--wandb", "--every", "2", script, expect=code)
+
+    for model, steps, endings in [
+        ("model", [2], ["FINISHED", 0]),
+        ("second", [2, 3], [status, wandb_code]),
+    ]:
+        expected = mean_losses(steps[-1], steps)
+        run_id = json.loads(Path(model, "tfhooks/mlflow.json").read_text())["run_id"]
+        folder = wandb_folder(model=model)
+        assert losses_by_run(mlflow)[run_id] == expected
+        assert dict(zip(steps, wandb_column(folder, "loss"))) == expected
+        codes = [each.exit.exit_code for each in wandb_records(folder) if each.HasField("exit")]
+        assert [mlflow.get_run(run_id).info.status, *codes] == endings
+
+
+def test_an_error_in_training_fails_the_mlflow_run(mlflow, tmp_path):
+    class Fails(tf.train.SessionRunHook):
+        def after_run(self, run_context, run_values):
+            raise ZeroDivisionError
+
+    job = Job("plain", tmp_path / "model", log_loss([tfhooks.MlflowWriter()]))
+    try:
+        job.train(2, hooks=[Fails()])
+    except ZeroDivisionError:
+        [run_id] = losses_by_run(mlflow)
+        statuses = [mlflow.get_run(run_id).info.status]
+        job.train(2)
+    assert [*statuses, mlflow.get_run(run_id).info.status] == ["FAILED", "FINISHED"]

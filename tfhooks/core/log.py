@@ -64,6 +64,7 @@ if _base.level == logging.NOTSET:
     _base.setLevel(logging.INFO)
 
 logger = _Logger(_base, {})
+unrepeated = _Logger(_base, {})  # For the warnings that `repeat_warnings` leaves out.
 _sources = _Logger(_base.getChild("sources"), {})
 _repeated = _Logger(_base.getChild("repeated"), {})
 

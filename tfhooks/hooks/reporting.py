@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import signal
+import sys
 import time
 from typing import Any, Mapping
 
@@ -13,15 +14,17 @@ import tensorflow.compat.v1 as tf
 from tfhooks.compat.tpu import disable_ctrl_c_reset
 from tfhooks.core.budget import WRITERS
 from tfhooks.core.cadence import Cadence
+from tfhooks.core.outcome import outcome_of
 from tfhooks.hooks.rows import RowHook
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.job.events import Event
-from tfhooks.job.job import Job, keep_track
+from tfhooks.job.job import Job, keep_track, watch_for_sigterm
 from tfhooks.job.signals import ending_by
 from tfhooks.writers.base import Writer, Writers, without_console
 from tfhooks.writers.delivery import WriterGroup, as_writers
 
 _SAVE_WAITS_SECS = 30.0
+_END_OF_INPUT = (tf.errors.OutOfRangeError, StopIteration)
 
 
 class ReportingHook(RowHook):
@@ -52,6 +55,8 @@ class ReportingHook(RowHook):
         self._own_writers = job.training.writers_for([*self._given_writers, *self._extra_writers()])
         if self._journal is not None:
             self._key = self._journal.add(self)
+        if any(writer.needs_ending for writer in self._own_writers):
+            job.shared(watch_for_sigterm)
         if job.rank.size > 1:
             job.once.explain(
                 f"This is rank {job.rank.number} of {job.rank.size}, by {job.rank.source}. The "
@@ -64,6 +69,7 @@ class ReportingHook(RowHook):
         if self._journal is not None:
             self._job.training.go_on_from(self._step())
         self._job.training.bring_in_step(self._own_writers)
+        self._handled_error = sys.exc_info()[1]  # The script may train in an `except` block.
         self._writers = WriterGroup(self._own_writers)
         super()._start(session)
 
@@ -74,6 +80,10 @@ class ReportingHook(RowHook):
         """A checkpoint is about to be written, and all its rows have come."""
 
     def _finish(self) -> None:
+        error = sys.exc_info()[1]
+        is_usual = error is self._handled_error or isinstance(error, _END_OF_INPUT)
+        for writer in self._own_writers:
+            writer.note_outcome(outcome_of(None if is_usual else error))
         try:
             super()._finish()
         finally:

@@ -10,9 +10,10 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.hooks import save_now
 from tfhooks.core.log import logger
+from tfhooks.core.outcome import Terminated
 from tfhooks.hooks.base import Hook
 from tfhooks.job.shutdown import shut_down
-from tfhooks.job.signals import Terminated, handling
+from tfhooks.job.signals import handling
 
 
 class SaveOnSigterm(Hook):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Hashable, Iterable, Iterator
 
-from tfhooks.core.log import logger
+from tfhooks.core.locks import Lock
+from tfhooks.core.log import unrepeated
 from tfhooks.report.findings import Finding
 
 
@@ -20,7 +20,7 @@ class Findings:
         self._kept: dict[Hashable, Finding] = {}
         self._logged: set[Hashable] = set()
         self._to_repeat: set[Hashable] = set()
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def __iter__(self) -> Iterator[Finding]:
         with self._lock:
@@ -34,7 +34,7 @@ class Findings:
             self._kept[finding.subject] = finding
             self._logged.add(finding.subject)
             self._to_repeat.add(finding.subject)
-        logger.warning("%s", finding)
+        unrepeated.warning("%s", finding)
         return True
 
     def take_over(self, stored: Iterable[Finding]) -> None:

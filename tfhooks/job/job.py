@@ -16,6 +16,7 @@ from tfhooks.core.budget import TimeBudget
 from tfhooks.core.cluster import Rank, this_rank
 from tfhooks.core.log import Once
 from tfhooks.job.events import Event, Events
+from tfhooks.job.signals import records_written_on_sigterm
 from tfhooks.job.training import Training, training_in
 
 Shared = TypeVar("Shared")
@@ -150,6 +151,11 @@ def keep_track(job: Job) -> None:
     job.events.subscribe(Event.AFTER_SAVE, job.training.note_checkpoint)
     ending.callback(resume.store)
     job.events.during(ending)
+
+
+def watch_for_sigterm(job: Job) -> None:
+    """Has this job write its records on SIGTERM. Use `job.shared`."""
+    job.events.during(records_written_on_sigterm())
 
 
 def _savers_in(hooks: Sequence[Any]) -> list[Any]:

@@ -10,6 +10,7 @@ import socket
 import threading
 from typing import Any, Callable, Iterator
 
+from tfhooks.core.outcome import Terminated
 from tfhooks.job.shutdown import shut_down, within_the_time_limit
 from tfhooks.writers.delivery import HUNG_AFTER_SECS, flush_all
 
@@ -18,21 +19,31 @@ UNWIND_SECS = 2.0
 _undo_in_child: list[Callable[[], None]] = []
 
 
-class Terminated(BaseException):
-    """Unwinds the stack, so that the session closes and its hooks finish."""
-
-
 @contextlib.contextmanager
 def records_written_on_sigterm() -> Iterator[None]:
     """A context for a session. A script's own handler still decides what the signal means."""
     own_handler = signal.getsignal(signal.SIGTERM)
     with contextlib.ExitStack() as stack:
-        if callable(own_handler):
+        if own_handler in (signal.SIG_DFL, _shut_down_by):
+            stack.enter_context(ending_by(signal.SIGTERM))
+        elif callable(own_handler):
             handler = functools.partial(_flush_and_call, own_handler)
             stack.enter_context(handling(signal.SIGTERM, handler))
-        elif own_handler == signal.SIG_DFL:
-            stack.enter_context(ending_by(signal.SIGTERM))
         yield
+
+
+@contextlib.contextmanager
+def runs_ended_on_sigterm() -> Iterator[None]:
+    """A context for a whole script, because a tracker's run stays open between sessions."""
+    with contextlib.ExitStack() as stack:
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            stack.enter_context(handling(signal.SIGTERM, _shut_down_by))
+            stack.enter_context(_deadline(signal.SIGTERM, _shut_down_by))
+        yield
+
+
+def _shut_down_by(number: int, _: object) -> None:
+    shut_down(-number)
 
 
 @contextlib.contextmanager

@@ -9,10 +9,12 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, Callable
 
-from tfhooks.core.log import logger
+from tfhooks.core.log import logger, repeat_warnings
+from tfhooks.core.outcome import Outcome, outcome_of
 from tfhooks.core.patching import patched, wrapped_method
 from tfhooks.script.errors import NEVER_TRAINED
 from tfhooks.script.imports import when_imported, when_tensorflow_is_imported
+from tfhooks.writers.trackers import end_runs
 
 if TYPE_CHECKING:
     from tfhooks.script.watcher import Watcher
@@ -54,6 +56,7 @@ class WatchedProcess:
             self._watcher.repeat_findings()
 
     def _sum_up(self) -> None:
+        repeat_warnings()
         # Where there are several processes, any of the others may have trained.
         why = self._watcher.why_untrained if self._watcher else NEVER_TRAINED
         if why and not (self._has_relatives and why == NEVER_TRAINED):
@@ -68,8 +71,17 @@ class WatchedProcess:
         self._stack.enter_context(self._watcher.watching())
 
     def _end(self, how: str | None, *, has_succeeded: bool) -> None:
-        if self._watcher:
-            self._watcher.script_has(how)
+        outcome = outcome_of(None if has_succeeded else sys.exc_info()[1])
+        try:
+            if self._watcher:
+                self._watcher.script_has(how)
+        except BaseException as error:
+            outcome = outcome_of(error)
+            raise
+        finally:
+            end_runs(outcome)
+            if outcome is not Outcome.FINISHED:
+                repeat_warnings()  # The traceback comes next, and stays last.
         self._has_succeeded = has_succeeded
 
     def _note_relative(self) -> None:

@@ -25,8 +25,8 @@ from tfhooks.hooks.xprof import XProfHook
 from tfhooks.instrumentation.options import Options
 from tfhooks.instrumentation.values import RequestError
 from tfhooks.instrumentation.wrapper import wrap
-from tfhooks.job.job import current_job
-from tfhooks.job.signals import records_written_on_sigterm
+from tfhooks.job.job import current_job, watch_for_sigterm
+from tfhooks.job.signals import runs_ended_on_sigterm
 from tfhooks.job.training import all_trainings, forget_trainings, repeat_findings
 from tfhooks.profiling.remote import parse_addresses
 from tfhooks.script.control import Control
@@ -94,6 +94,8 @@ class Watcher:
         with contextlib.ExitStack() as stack:
             if arguments.simulate_tpu:
                 stack.enter_context(simulated_tpu(arguments.simulate_tpu, arguments.simulate_hosts))
+            if any(writer.needs_ending for writer in self._files):
+                stack.enter_context(runs_ended_on_sigterm())
             forget_trainings()  # A process that has run another script must not report that one's.
             stack.enter_context(intercepting(_SoundCheckpoints(), *control, self))
             tensorflow_log.addFilter(_is_not_a_stock_line)
@@ -177,7 +179,7 @@ class Watcher:
 
 class _RecordsOnSigterm(tf.train.SessionRunHook):
     def begin(self) -> None:
-        current_job().events.during(records_written_on_sigterm())
+        current_job().shared(watch_for_sigterm)
 
 
 class _SoundCheckpoints:

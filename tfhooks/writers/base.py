@@ -6,6 +6,7 @@ import abc
 import weakref
 from typing import Any, Callable, Hashable, Iterable, Mapping, NamedTuple, Sequence, Tuple, Union
 
+from tfhooks.core.outcome import Outcome
 from tfhooks.core.records import Values
 
 Timed = Tuple[int, Mapping[str, float], float]  # A record's step, values and time.
@@ -24,6 +25,7 @@ class Writer(abc.ABC):
     """A destination of records. Only `__call__` is required of a subclass."""
 
     is_console = False
+    needs_ending = False  # Whether even flushed records are lost if the process just dies.
     most_records_at_once = 1  # The limit for one call of `write_all`.
 
     @abc.abstractmethod
@@ -53,6 +55,9 @@ class Writer(abc.ABC):
 
     def flush(self) -> None:  # noqa: B027
         """Makes the records so far safe from a kill."""
+
+    def note_outcome(self, outcome: Outcome) -> None:  # noqa: B027
+        """Says how a session is ending, before `close`. It must not block."""
 
     def close(self) -> None:
         """Called as each session ends. A later record must still be accepted."""
