@@ -1,11 +1,14 @@
 """A real local MLflow store, and W&B's offline mode."""
 
+import gzip
+import http.server
 import importlib.util
 import json
 import shutil
 import signal
 import socket
 import struct
+import threading
 from pathlib import Path
 
 import pytest
@@ -210,3 +213,46 @@ def test_an_error_in_training_fails_the_mlflow_run(mlflow, tmp_path):
         statuses = [mlflow.get_run(run_id).info.status]
         job.train(2)
     assert [*statuses, mlflow.get_run(run_id).info.status] == ["FAILED", "FINISHED"]
+
+
+class WandbServer(http.server.BaseHTTPRequestHandler):
+    """It has deleted the sample's run. It keeps the rows of any other run."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] else body)
+        status, data = 200, {"viewer": {"id": "v", "entity": "me"}}
+        if "createRunFiles" in request.get("query", ""):
+            data = {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}
+        if "upsertBucket" in request.get("query", ""):
+            name = request["variables"].get("name")
+            status = 409 if name == json.loads(SAMPLE.read_text())["run_id"] else 200
+            project = {"id": "p", "name": "p", "entity": {"id": "e", "name": "me"}}
+            data = {"upsertBucket": {"bucket": {"id": "r", "name": name, "project": project}}}
+        self.server.rows += (
+            request.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
+        )
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": data}).encode())
+
+
+def test_a_job_whose_wandb_run_is_gone_goes_on_in_a_new_one(wandb_folder):
+    script = write_script("plain().train(input_fn, steps=2)")
+    train("model", lambda *_: None, 2)
+    shutil.copy(SAMPLE, "model/tfhooks/wandb.json")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), WandbServer) as server:
+        server.rows = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        settings = {
+            "WANDB_MODE": "online",
+            "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}",
+            "WANDB_API_KEY": "0" * 40,
+        }
+        run_python("-m", "tfhooks", "run", "--wandb", script, env=settings)
+        server.shutdown()
+
+    assert [row["global_step"] for row in map(json.loads, server.rows) if "loss" in row] == [4]
+    assert json.loads(Path("model/tfhooks/wandb.json").read_text()) != json.loads(
+        SAMPLE.read_text()
+    )

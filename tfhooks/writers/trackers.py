@@ -29,6 +29,8 @@ _RETRY_SECS = 30.0
 _MLFLOW_BATCH = 1000
 _MLFLOW_NAME_BYTES = 240  # It allows 250, which leaves room to tell two names apart.
 _WANDB_EXIT_CODES = {Outcome.FINISHED: 0, Outcome.FAILED: 1, Outcome.KILLED: 255}
+# By default W&B retries for many minutes, and keeps the process from exiting meanwhile.
+_WANDB_LIMITS = {"x_graphql_retry_max": 2, "finish_timeout": _ENDING_WAITS_SECS}
 _WANDB_OWN_NAMES = ("global_step", "_step", "_runtime", "_timestamp", "_wandb")
 
 _runs: dict[Hashable, _Run] = {}  # The one that was used last comes last.
@@ -367,6 +369,8 @@ def _mlflow_name(name: str) -> str:
 class _WandbRun(_Run):
     """It stays open between sessions, because to finish and resume a run takes seconds."""
 
+    _is_a_stand_in = False  # If it is, the job's next start goes on in the earlier run.
+
     def _start(self, earlier: str | None) -> str:
         library, theirs = self._client.setup(), self._scripts_run
         # A sweep or a launched job has one run, and so has a process before wandb 0.19.10.
@@ -375,21 +379,33 @@ class _WandbRun(_Run):
         if theirs is not None and not self._is_separate:
             self.is_own, run = False, theirs
         else:
-            try:
-                run = self._init(earlier)
-            except Exception:  # For a deleted run, W&B may only say that it has timed out.
-                if earlier is None:
-                    raise
-                run = self._init(None)
+            run = self._resumed_or_new(earlier)
         if self._is_separate:
             library.remove_active_run(run)  # Or the script's own `wandb.init` would return ours.
         self._defined: set[str] = set()
         self.handle = run
-        return run.id
+        return earlier if earlier and self._is_a_stand_in else run.id
 
-    def _init(self, run_id: str | None) -> Any:
+    def _resumed_or_new(self, earlier: str | None) -> Any:
+        try:
+            return self._init(earlier)
+        except Exception as error:  # An id that has failed cannot be used again in this process.
+            # W&B does not say that a run was deleted. It only fails after the first request.
+            if earlier and "resume status" not in str(error):
+                return self._resumed_or_new(None)
+            run = self._init(_new_id(), mode="offline")
+            self._once.warn(
+                f"wandb cannot be reached, so the records go to the offline run {run.id}. Upload "
+                f"it later with `wandb sync`. The error was: {error}"
+            )
+            self._is_a_stand_in = True
+            return run
+
+    def _init(self, run_id: str | None, **arguments: Any) -> Any:
         theirs = self._scripts_run
-        arguments: dict[str, Any] = {"reinit": "create_new" if self._is_separate else True}
+        known = getattr(self._client.Settings, "model_fields", ())
+        settings = {name: value for name, value in _WANDB_LIMITS.items() if name in known}
+        arguments.update(reinit="create_new" if self._is_separate else True, settings=settings)
         if theirs is not None:
             arguments.update(
                 entity=theirs.entity or None,
@@ -397,13 +413,13 @@ class _WandbRun(_Run):
                 group=theirs.group or None,
                 name=f"{theirs.name or theirs.id}-tfhooks",
                 config=dict(theirs.config),
-                settings={"console": "off"},
+                settings={**settings, "console": "off"},
             )
         arguments.update({name: value for name, value in self._arguments.items() if value})
         # The id in WANDB_RUN_ID can serve one run only.
         has_others = any(each._id for each in list(_runs.values()) if isinstance(each, _WandbRun))
         if run_id is None and (theirs is not None or has_others):
-            run_id = uuid.uuid4().hex[:8]
+            run_id = _new_id()
         return self._client.init(id=run_id, resume="allow", **arguments)
 
     def _log(self, step: int, values: Mapping[str, float]) -> None:
@@ -426,3 +442,7 @@ class _WandbRun(_Run):
                 self.handle.finish(exit_code=_WANDB_EXIT_CODES[self.outcome])
             finally:
                 self.handle = None
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex[:8]
