@@ -132,3 +132,16 @@ def test_no_checkpoint_with_nan_is_kept_however_late_the_rows_come(path, tmp_pat
     newest = tf.train.latest_checkpoint(str(tmp_path))
     assert newest.endswith("-3")
     assert np.isfinite(tf.train.load_variable(newest, "extra"))
+
+
+def test_a_job_with_an_object_based_saver_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = """
+        def with_saver(features, labels, mode, params):
+            spec = model_fn(features, labels, mode, params)
+            step, weights = tf.train.get_global_step(), tf.trainable_variables()[0]
+            saver = tf.train.Checkpoint(step=step, weights=weights)
+            return spec._replace(scaffold=tf.train.Scaffold(saver=saver))
+        tf.estimator.Estimator(with_saver, "model").train(input_fn, max_steps=int(sys.argv[1]))"""
+    assert [main(["run", write_script(lines), steps]) for steps in "24"] == [0, 0]
+    assert tf.train.latest_checkpoint("model").endswith("-4")

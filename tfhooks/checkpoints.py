@@ -22,8 +22,14 @@ _DAMAGE_IN_WORDS = re.compile(
 
 
 def checkpoint_step(estimator: Any) -> int:
+    """The latest checkpoint's step, or 0 if there is none."""
     checkpoint = tf.train.latest_checkpoint(estimator.model_dir)
-    return 0 if checkpoint is None else int(tf.train.load_variable(checkpoint, "global_step"))
+    if checkpoint is None:
+        return 0
+    reader = tf.train.NewCheckpointReader(checkpoint)
+    if reader.has_tensor("global_step"):
+        return int(reader.get_tensor("global_step"))
+    return step_in_name(checkpoint) or 0  # An object-based checkpoint has other keys.
 
 
 def checkpoints_in(folder: str | None) -> dict[int, str]:

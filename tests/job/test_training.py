@@ -160,3 +160,33 @@ def test_the_evaluations_of_a_model_that_tfhooks_never_saw_do_not_stop_the_next(
     delete_checkpoints()
     estimator.train(ones, [tfhooks.EarlyStoppingHook("loss", patience=1, every_n_steps=1)], steps=3)
     assert estimator.get_variable_value("global_step") == 3
+
+
+def test_a_scripts_own_file_of_evaluations_is_left_alone():
+    Path("model").mkdir()
+    Path("model/evaluations.jsonl").write_text('{"epoch": 1, "loss": 0.5}\n')
+    train(2, "--best loss")
+    train(4, "--best loss", done=2)
+    assert Path("model/evaluations.jsonl").read_text() == '{"epoch": 1, "loss": 0.5}\n'
+    assert list(logged("model/tfhooks/evaluations.jsonl", "eval/loss")) == [2, 4]
+
+
+def test_a_model_that_began_unwatched_does_not_continue_a_deleted_ones_file():
+    train(2, "--csv log.csv")
+    shutil.rmtree("model")
+    exec(Path(write_script("plain().train(input_fn, steps=2)")).read_text(), {})
+    train(4, "--csv log.csv", done=2)
+    assert list(logged("log.csv", "loss")) == [4]
+
+
+def test_a_file_inside_one_models_folder_is_not_shared_with_another():
+    for folder, last_step in [("a", 4), ("b", 2)]:
+        train(last_step, "--csv a/log.csv", folder=folder)
+    assert [list(logged(path, "loss")) for path in ("a/log.csv", "a/log.b.csv")] == [[2, 4], [2]]
+
+
+def test_a_tilde_in_model_dir_means_what_it_does_to_tensorflow(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    train(2, folder="~/model")
+    assert list(logged(tmp_path / "~" / "model", "loss")) == [2]
+    assert not (tmp_path / "home").exists()

@@ -129,6 +129,8 @@ def test_tensorflows_train_and_evaluate_stops_too_and_makes_its_final_export():
         ("subprocess.check_call(['test', '-e', 'model/model.ckpt-5.index'])", "started a process"),
         ("os.rename('model', 'm'); os.rename('m', 'model')", "changed its model_dir"),
         ("open('lines.txt', 'w').close()", "changed"),
+        ("open('model/TRAINED', 'w').close()", "wrote into"),
+        ("os.symlink('model', 'link'); assert 'model.ckpt-5.index' in listdir('link')", "looked"),
     ],
 )
 def test_a_script_that_could_see_the_pause_gets_its_whole_training_first(then, reason, log):
@@ -279,3 +281,72 @@ def test_the_report_follows_the_direction_that_the_run_was_given(capsys):
     losses = logged("model", "eval/loss")
     found = json.loads(capsys.readouterr().out)[0]["values"]["eval/loss"]["best_step"]
     assert found == best_step() == max(losses, key=losses.get) != min(losses, key=losses.get)
+
+
+def test_an_error_in_the_rest_of_a_training_is_not_hidden_by_the_look_that_set_it_off():
+    lines = """
+        estimator.train(input_fn, [After(3, lambda: open("missing"))], max_steps=5)
+        os.path.exists("model/checkpoint")"""
+    with pytest.raises(FileNotFoundError, match="missing"):
+        run("--eval-every 2", lines)
+
+
+def test_a_hook_that_is_given_to_both_calls_works_as_under_python():
+    lines = """
+        hooks = [tf.train.LoggingTensorHook(["mse"], 1, formatter=str), tf.train.StepCounterHook()]
+        estimator.train(input_fn, hooks, max_steps=5).evaluate(input_fn, 1, hooks)"""
+    assert run("--eval-every 2", lines) == 0
+    assert list(logged("model", "eval/miss")) == [5]
+
+
+def test_the_pauses_push_none_of_the_scripts_checkpoints_out():
+    config = "tf.estimator.RunConfig('model', save_checkpoints_steps=6, keep_checkpoint_max=3)"
+    lines = "estimator.train(input_fn, max_steps=13).evaluate(input_fn, 1)"
+    run("--eval-every 2", lines, f"tf.estimator.Estimator(model_fn, config={config})")
+    kept = [f"model.ckpt-{step}" for step in (12, 13, 6)]
+    assert sorted(path.stem for path in Path("model").glob("*.index")) == kept
+
+
+def test_a_folder_in_which_tensorflow_finds_no_checkpoint_is_refused(capsys):
+    assert run("--eval-every 2", ONCE, "tf.estimator.Estimator(model_fn, 'sizes=[64, 32]')") == 2
+    assert "does not find the checkpoint" in capsys.readouterr().err
+
+
+def test_neither_another_models_checkpoint_nor_a_test_sets_result_becomes_the_best():
+    lines = """
+        other = tf.estimator.Estimator(model_fn, "other").train(input_fn, steps=4)
+        estimator.train(input_fn, steps=2).evaluate(input_fn, 1, name="dev")
+        estimator.evaluate(input_fn, 1, checkpoint_path=other.latest_checkpoint(), name="dev")
+        estimator.train(input_fn, steps=2).evaluate(input_fn, 1, name="test")
+        estimator.train(input_fn, steps=1).evaluate(input_fn, 1, name="dev")"""
+    run("--best miss:min", lines)
+    assert (logged("model/evaluations.jsonl", "eval/miss"), best_step()) == ({2: 2, 5: 1}, 5)
+
+
+def test_each_trial_in_a_cleared_folder_gets_its_best():
+    lines = """
+        import shutil
+        for _ in range(2):
+            shutil.rmtree("model", ignore_errors=True)
+            tf.summary.FileWriterCache.clear()
+            assert plain().train(input_fn, steps=6).evaluate(input_fn, 1)["global_step"] == 4"""
+    assert run("--eval-every 2 --best miss:min", lines) == 0
+
+
+def test_tensorflows_train_and_evaluate_still_returns_its_metrics_after_the_stop():
+    lines = """
+        for last in range(2, 11, 2):
+            specs = tf.estimator.TrainSpec(input_fn, last), tf.estimator.EvalSpec(input_fn, 1)
+            metrics, _ = tf.estimator.train_and_evaluate(estimator, *specs)
+        assert metrics["global_step"] == 4"""
+    assert run("--best miss:min --patience 1", lines) == 0
+    assert tf.train.latest_checkpoint("model").endswith("-6")
+
+
+def test_a_script_with_our_own_loop_is_scored_once():
+    lines = """
+        import tfhooks
+        options = dict(max_steps=4, eval_every_n_steps=2, eval_steps=1)
+        result = tfhooks.train_and_evaluate(estimator, input_fn, input_fn, **options)
+        assert [record.step for record in result.history] == [2, 4]"""
+    assert run("--best loss --eval-every 3", lines) == 0

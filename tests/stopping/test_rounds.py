@@ -9,6 +9,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import tfhooks
+from tests.support.jobs import needs_input_checkpoints
 from tests.support.versions import IS_TF1
 from tfhooks.cli import main
 
@@ -92,6 +93,35 @@ def test_rounds_give_the_weights_of_one_train_from_one_graph_and_one_reading(way
     assert model.weights == Counted(tmp_path / "plain").plainly(60).weights
     assert (model.graphs, model.calls) == (1, {"begin": 1, "end": 1})
     assert model.read == list(range(len(model.read)))
+
+
+def test_an_evaluation_that_draws_random_numbers_leaves_the_trainings_as_they_were(tmp_path):
+    def drawn(name, way):
+        model = Counted(tmp_path / name, transform=lambda examples: examples)
+        draws = []
+        model.hook.before_run = lambda _: draws.append(np.random.rand())
+        quiet = model.eval_input_fn
+        model.eval_input_fn = lambda params: quiet(params).take(1 + np.random.randint(1, 3))
+        np.random.seed(0)
+        way(model)
+        return draws
+
+    assert drawn("a", lambda model: model.in_rounds(6, 2)) == drawn("b", lambda m: m.plainly(6))
+
+
+@needs_input_checkpoints
+def test_the_inputs_position_is_saved_with_each_rounds_checkpoint(tmp_path):
+    model = Counted(tmp_path, transform=lambda examples: examples)
+    model.hook = tf.data.experimental.CheckpointInputPipelineHook(model.estimator)
+    quiet, seen = model.eval_input_fn, []
+
+    def noting(params):
+        seen.append(max(path.stem for path in tmp_path.glob("input*.index")).rpartition("-")[2])
+        return quiet(params)
+
+    model.eval_input_fn = noting
+    model.in_rounds(4, every=2)
+    assert seen == ["2", "4"]
 
 
 def noisy(examples):

@@ -35,16 +35,32 @@ def save_now(saver: tf.train.CheckpointSaverHook, session: tf.Session, step: int
         saver._get_saver().save(session, saver._save_path, global_step=step)
 
 
+def is_evaluator(listener: Any) -> bool:
+    """Whether this saving listener is the one with which `train_and_evaluate` evaluates."""
+    return hasattr(getattr(listener, "_evaluator", None), "_max_training_steps")
+
+
+def evaluate_without_training(listeners: Sequence[Any], step: int) -> None:
+    """Has `tf.estimator.train_and_evaluate` end as it would after a training up to `step`."""
+    for listener in filter(is_evaluator, listeners):
+        listener.begin()
+        _make_final(listener)
+        listener.end(None, step)
+
+
 def export_finally(savers: Sequence[Any]) -> None:
     """Has `tf.estimator.train_and_evaluate` run its final exporters although it stops early.
 
     It runs them only after an evaluation at `max_steps`, and evaluates no checkpoint twice.
     """
-    for listener in (listener for saver in savers for listener in saver._listeners):
-        evaluator: Any = getattr(listener, "_evaluator", None)
-        if hasattr(evaluator, "_max_training_steps"):
-            evaluator._max_training_steps, evaluator._previous_ckpt_path = -1, None
-            listener._timer.reset()
+    for saver in savers:
+        for listener in filter(is_evaluator, saver._listeners):
+            _make_final(listener)
+
+
+def _make_final(listener: Any) -> None:
+    listener._evaluator._max_training_steps, listener._evaluator._previous_ckpt_path = -1, None
+    listener._timer.reset()
 
 
 def end_evaluator_when(topic: str, make: Callable[[], Callable[[], bool]]) -> None:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from typing import Callable, Iterator
+import os
+import time
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.training import monitored_session
 
 from tfhooks.compat.calls import find_caller
+from tfhooks.compat.hooks import save_now
 from tfhooks.compat.tpu import is_feed_hook, is_preemption_poller
+from tfhooks.core.patching import patched
 
 _LINES_OF_AN_ENDING = ("Loss for final step", "Training with estimator made no steps")
 
@@ -21,7 +25,8 @@ class PausableSession:
     The session then stays open and no hook ends. Make it in a hook's `begin`.
     """
 
-    def __init__(self, should_pause: Callable[[], bool]) -> None:
+    def __init__(self, should_pause: Callable[[], bool], extra: ExtraCheckpoint) -> None:
+        self._extra = extra
         caller = find_caller()
         self.is_paused = False
         self._monitored, self._spec = caller.session, caller.facts["spec"]
@@ -53,7 +58,8 @@ class PausableSession:
             reopens, self._is_released = self._is_released, False
             if reopens:  # As after a lost worker, the new session restores the latest checkpoint.
                 creator = monitored._coordinated_creator
-                monitored._sess = monitored_session._RecoverableSession(creator)
+                with self._extra.reopening():
+                    monitored._sess = monitored_session._RecoverableSession(creator)
             with monitored:
                 if reopens:
                     on_reopening()
@@ -98,6 +104,59 @@ class PausableSession:
                 # An error in the infeed shows here only as a cancelled session.
                 stack.callback(hook._rendezvous.raise_errors)
                 stack.enter_context(hook._rendezvous.catch_errors("training_loop"))
+            yield
+
+
+class ExtraCheckpoint:
+    """A checkpoint for a pause, which pushes none of the job's own out of `keep_checkpoint_max`.
+
+    It is deleted once there is a later one, unless the job keeps all or has saved that step too.
+    """
+
+    def __init__(self, hook: tf.train.CheckpointSaverHook, hooks: Sequence[Any]) -> None:
+        self._hook, self._path = hook, ""
+        # A CheckpointInputPipelineHook saves the input's position with a hook of its own.
+        self._inner = [
+            h._checkpoint_saver_hook for h in hooks if hasattr(h, "_checkpoint_saver_hook")
+        ]
+
+    def save(self, session: tf.Session, step: int) -> None:
+        saver = self._hook._get_saver()
+        own = saver._last_checkpoints[:]
+
+        def record(path: str) -> None:
+            saver._last_checkpoints = [
+                *(each for each in own if each[0] != path),
+                (path, time.time()),
+            ]
+
+        for hook in self._inner:
+            save_now(hook, session, step)
+        with patched(
+            *[(saver, "_RecordLastCheckpoint", record)] * bool(saver.saver_def.max_to_keep)
+        ):
+            save_now(self._hook, session, step)
+        self.tidy()
+        if saver._last_checkpoints != own:
+            self._path, saver._last_checkpoints = saver.last_checkpoints[-1], own
+
+    def tidy(self) -> None:
+        """Call it after each save."""
+        latest = tf.train.latest_checkpoint(os.path.dirname(self._path)) if self._path else None
+        if latest and os.path.basename(latest) != os.path.basename(self._path):
+            if self._path not in self._hook._get_saver().last_checkpoints:
+                tf.train.remove_checkpoint(self._path)
+            self._path = ""
+
+    @contextlib.contextmanager
+    def reopening(self) -> Iterator[None]:
+        """A new session would save its first step, and count all listed checkpoints as its own."""
+        saver, timer = self._hook._get_saver(), self._hook._timer
+        with patched(
+            (self._hook, "_save", lambda *_: False),
+            (timer, "update_last_triggered_step", lambda *_: (None, None)),
+            (saver, "recover_last_checkpoints", lambda *_: None),
+        ):
             yield
 
 

@@ -50,7 +50,11 @@ def strings_in(nodes: Iterable[tf.NodeDef]) -> set[str]:
     """The constant strings that could be a path."""
     tensors = (node.attr["value"].tensor for node in nodes if node.op == "Const")
     arrays = (tf.make_ndarray(tensor) for tensor in tensors if tensor.dtype == tf.string)
-    return {os.fsdecode(text) for array in arrays for text in array.flat if 0 < len(text) < 1024}
+    return {os.fsdecode(text) for array in arrays for text in array.flat if _may_be_a_path(text)}
+
+
+def _may_be_a_path(text: bytes) -> bool:
+    return 0 < len(text) < 1024 and b"\0" not in text
 
 
 class Body:

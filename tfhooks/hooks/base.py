@@ -20,6 +20,7 @@ class Hook(tf.train.SessionRunHook):
     `_evaluating` is true if runs leave the global step as it is, as in `evaluate` and `predict`.
     """
 
+    _job: Job
     _in_session = False
     # Whether one instance may be given to a training and to the evaluations in the middle of it.
     _may_watch_both = False
@@ -27,7 +28,8 @@ class Hook(tf.train.SessionRunHook):
     def begin(self) -> None:
         job = current_job()
         will_evaluate = job.mode != EVAL and self in getattr(running_eval_spec(), "hooks", ())
-        if (will_evaluate and not self._may_watch_both) or (self._in_session and job.is_nested):
+        interrupts = self._in_session and (job.is_nested or self._job.events.is_paused)
+        if (will_evaluate and not self._may_watch_both) or interrupts:
             raise ValueError(
                 f"One {type(self).__name__} cannot watch both training and an evaluation in the "
                 "middle of it. Make a hook for each; they can share their writers."

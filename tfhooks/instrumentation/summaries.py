@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import is_in_reach, is_outermost
 from tfhooks.compat.hooks import saved_summaries
-from tfhooks.files import OUR_FOLDER
+from tfhooks.files import OUR_FOLDER, absolute
 from tfhooks.graph.tensors import is_scalar, plain_name
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.instrumentation.takeover import Takeover
@@ -39,7 +39,9 @@ def take_over_summaries(hooks: Iterable[Any], config: Any, takeover: Takeover) -
         )
     if config.save_summary_steps or savers:
         steps = [config.save_summary_steps, takeover.options.every_n_steps]
-        _report(summaries, config.model_dir, min(filter(None, steps), default=100), takeover)
+        _report(
+            summaries, absolute(config.model_dir), min(filter(None, steps), default=100), takeover
+        )
     return [hook for hook in hooks if hook not in savers]
 
 

@@ -58,6 +58,10 @@ class Events:
         else:
             self._waiting.append(context)
 
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._pauses)
+
     @contextlib.contextmanager
     def pausing(self, part: str) -> Iterator[None]:
         """A context in which the steps wait. All that an evaluation saves or exports is its own."""

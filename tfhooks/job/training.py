@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 import sys
 import time
 import uuid
@@ -16,7 +17,7 @@ from tfhooks.core.budget import TimeBudget
 from tfhooks.core.cluster import is_chief
 from tfhooks.core.log import Once, logger
 from tfhooks.core.records import Record, Values
-from tfhooks.files import OUR_FOLDER, absolute, as_path, free_name, move, names_in
+from tfhooks.files import OUR_FOLDER, absolute, exists, free_name, move, names_in, read_bytes
 from tfhooks.job.resume_file import ResumeFile
 from tfhooks.job.run_file import RunFile
 from tfhooks.report.findings import Finding
@@ -75,7 +76,9 @@ class Training:
         if max(self.resume.checkpoints, default=0) > step:
             self.resume.abandon_after(step)
             self._go_back_to(step)
-        self.own_writer(HISTORY_FILE).rewind(step)
+        if self.resume.model is None and not self._has_our_files:  # It was trained unwatched.
+            self.resume.begin_model(uuid.uuid4().hex, None)
+        self.own_writer(self._history_file).rewind(step)
 
     def go_on_from(self, step: int) -> None:
         """A training session has been created. It may have restored any step."""
@@ -92,10 +95,12 @@ class Training:
     def reached(self, step: int) -> None:
         self._step = max(self._step, step)
 
-    def has_abandoned_checkpoint(self, step: int, copied_at: float) -> bool:
-        """Whether a copy of this step's checkpoint is from before a roll-back or a new model."""
-        latest = step_in_name(self._latest_checkpoint())
-        return self.resume.is_abandoned(step, copied_at) or (latest is not None and latest < step)
+    def has_abandoned_checkpoint(self, copy: str, step: int, copied_at: float) -> bool:
+        """Whether this copy of a checkpoint is from before a roll-back or a new model."""
+        latest, original = step_in_name(self._latest_checkpoint()), checkpoints_in(self.model_dir)
+        prints = {fingerprint(copy), fingerprint(original.get(step, copy))} - {None}
+        is_gone = len(prints) > 1 or (latest is not None and latest < step)
+        return is_gone or self.resume.is_abandoned(step, copied_at)
 
     def note_checkpoint(self) -> None:
         checkpoint = self._latest_checkpoint()
@@ -124,12 +129,12 @@ class Training:
     def history(self) -> list[Record]:
         """The evaluations that patience and the best checkpoint go by, in the order of steps."""
         if self._history is None:
-            self._history = self._read(HISTORY_FILE)
+            self._history = self._read(self._history_file)
         return self._history
 
     def add_evaluation(self, record: Record) -> None:
         self._history = sorted([*self.history, record], key=lambda each: each.step)
-        self._append(HISTORY_FILE, record)
+        self._append(self._history_file, record)
 
     def note_evaluation_loss(self, eval_dir: str, step: int, loss: float) -> None:
         """On a TPU, the event files in `eval_dir` have only the first core's loss."""
@@ -140,6 +145,19 @@ class Training:
             values.get(_key(eval_dir)) for at, values in self._read(_LOSSES_FILE) if at == step
         ]
         return next((loss for loss in reversed(found) if loss is not None), None)
+
+    @property
+    def _history_file(self) -> str:
+        """A script may keep a file of that name itself, and then ours goes in our folder."""
+        path = os.path.join(self.model_dir or "", HISTORY_FILE)
+        lines = read_bytes(path).replace(b"\0", b"").split(b"\n")[:-1] if exists(path) else []
+        is_ours = all(re.search(rb'"eval\\?/', line) for line in lines if line.strip())
+        return HISTORY_FILE if is_ours else os.path.join(OUR_FOLDER, HISTORY_FILE)
+
+    @property
+    def _has_our_files(self) -> bool:
+        folder = os.path.join(self.model_dir or "", OUR_FOLDER)
+        return not _SIGNS_OF_A_MODEL.isdisjoint(names_in(folder))
 
     def _latest_checkpoint(self) -> str:
         return (self.model_dir and tf.train.latest_checkpoint(self.model_dir)) or ""
@@ -183,11 +201,9 @@ class Training:
         return None if has_changed else step
 
     def _begin_a_new_model(self, model_dir: str) -> None:
-        names = list(
-            map(os.path.basename, parts_of(os.path.join(model_dir, HISTORY_FILE)).values())
-        )
-        if not _SIGNS_OF_A_MODEL.isdisjoint(names_in(os.path.join(model_dir, OUR_FOLDER))):
-            names.append(OUR_FOLDER)
+        history = parts_of(os.path.join(model_dir, self._history_file)).values()
+        names = [os.path.basename(path) for path in history if os.path.dirname(path) == model_dir]
+        names += [OUR_FOLDER] * self._has_our_files
         if names:
             aside = free_name(os.path.join(model_dir, "tfhooks_earlier"))
             try:
@@ -235,10 +251,13 @@ _trainings: dict[str, Training] = {}
 
 
 def training_in(model_dir: str | None) -> Training:
-    """The process's one `Training` for this folder. With no folder, each call makes a new one."""
+    """The process's one `Training` for this folder. With no folder, each call makes a new one.
+
+    As in TensorFlow, a "~" in the path is not expanded.
+    """
     if not model_dir:
         return Training(None)
-    folder = absolute(as_path("model_dir", os.fsdecode(model_dir))).rstrip("/")
+    folder = absolute(re.sub("^file://", "", os.fsdecode(model_dir))).rstrip("/")
     if folder not in _trainings:
         _trainings[folder] = Training(folder)
     return _trainings[folder]

@@ -6,39 +6,33 @@ import contextlib
 import math
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from tfhooks.checkpoints import checkpoint_step
 from tfhooks.compat.calls import running_eval_spec
-from tfhooks.compat.hooks import export_finally
+from tfhooks.compat.hooks import evaluate_without_training, export_finally
 from tfhooks.core.log import Once, logger
-from tfhooks.files import exists
+from tfhooks.files import exists, is_inside
 from tfhooks.graph.nodes import all_nodes, strings_in
 from tfhooks.hooks.base import Hook
 from tfhooks.hooks.evaluation import BatchCounter, true_scalars
 from tfhooks.job.job import keep_track
 from tfhooks.job.training import Training, training_in
-from tfhooks.script.errors import CommandError, refusing
+from tfhooks.script.errors import CommandError, TrainingFailed, refusing
 from tfhooks.script.interceptor import Call
 from tfhooks.script.looks import Looks
 from tfhooks.stopping.patience import Goal
 from tfhooks.stopping.rounds import NoCheckpointsError, Rounds
 from tfhooks.stopping.scoreboard import Scoreboard
+from tfhooks.writers.base import Model
 
 EXIT_KEPT_TRAINING = 92
 
 # After a stop, a script may wait for a step that never comes. It is ended once it passes both.
 _MOST_SKIPPED_CALLS = 1000
 _LONGEST_SKIPPING_SECS = 60.0
-
-
-class _Waiting(NamedTuple):
-    """A training whose evaluation the script has not shown yet."""
-
-    rounds: Rounds
-    board: Scoreboard
 
 
 class Control:
@@ -52,14 +46,16 @@ class Control:
     def __init__(self, goal: Goal | None, patience: int | None, every: int | None) -> None:
         self._goal, self._patience, self._every = goal, patience, every
         self._watching = contextlib.ExitStack()
-        self._waiting: _Waiting | None = None
+        self._waiting: Rounds | None = None
         self.start_afresh()
 
     def start_afresh(self) -> None:
         self._boards: dict[Training, Scoreboard] = {}
         self._skipped, self._skipping_since = 0, 0.0
-        self._ended: set[Training] = set()  # By us, so that the script now gets the best.
-        self._trained_on: set[Training] = set()  # By the script after that, in rounds of its own.
+        # The models whose training we have ended, so that the script gets their best checkpoint.
+        self._ended: set[Model] = set()
+        # Those that the script has then trained on. It has rounds of its own, and needs the latest.
+        self._trained_on: set[Model] = set()
         self._why_no_best = "the script evaluated nothing"
         self._once = Once()
 
@@ -70,56 +66,68 @@ class Control:
     def train(self, call: Call) -> Any:
         self.finish_training("called train() again")
         estimator, given = call.estimator, call.arguments
-        training_in(estimator.model_dir).start()
-        board = self._board_of(estimator, afresh=True)
         steps, max_steps, hooks = given["steps"], given["max_steps"], list(given["hooks"] or ())
-        if (steps and max_steps) or any(
-            each is not None and each <= 0 for each in (steps, max_steps)
-        ):
+        limits = [each for each in (steps, max_steps) if each is not None]
+        if len(limits) > 1 or min(limits, default=1) <= 0:
             return call.proceed()  # Estimator refuses these.
-        step = checkpoint_step(estimator)
+        if any(isinstance(hook, Rounds) for hook in hooks):
+            self._once.warn(
+                "--best, --patience and --eval-every have no effect on tfhooks.train_and_evaluate, "
+                "which goes by its own arguments."
+            )
+            return call.proceed()
+        training_in(estimator.model_dir).start()
+        board, step = self._board_of(estimator, afresh=True), checkpoint_step(estimator)
         last_step = step + steps if steps else max_steps
         if board.has_run_out and step < (last_step or math.inf):
             self._skip(board, step)
+            evaluate_without_training(given["saving_listeners"] or (), step)
             return estimator
         self._skipped = 0
-        self._trained_on |= self._ended & {board.training}
-        self._ended.discard(board.training)
+        self._trained_on |= self._ended & {_model_of(board.training)}
+        self._ended.discard(_model_of(board.training))
         hooks.append(_StopOutOfPatience(self, board))
         if not self._every or not self._can_pause():
             return call.proceed(hooks=hooks)
         if last_step:
             board.warn_if_out_of_reach(self._every, last_step, "lower --eval-every")
         rounds = Rounds(estimator, self._every, board)
-        looks = Looks(estimator.model_dir, self.finish_training)
+        looks = Looks(estimator.model_dir, self._finish_before_a_look)
         with refusing(NoCheckpointsError, prefix="--eval-every: "):
             rounds.start(lambda own: call.proceed(hooks=[own, *hooks]))
-        self._wait(_Waiting(rounds, board), looks)
+        self._wait(rounds, looks)
         return estimator
 
     def evaluate(self, call: Call) -> Any:
+        hooks, checkpoint = call.arguments["hooks"] or (), call.arguments["checkpoint_path"]
+        if any(isinstance(hook, BatchCounter) for hook in hooks):  # `train_and_evaluate` scores it.
+            return call.proceed()
         board = self._board_of(call.estimator)
-        if self._waiting and (
-            call.arguments["checkpoint_path"] or self._waiting.board is not board
-        ):
+        if self._waiting and (checkpoint or self._waiting.board is not board):
             self.finish_training("evaluated another checkpoint")
+        if self._waiting and self._waiting.has_any_of(hooks):
+            self.finish_training("gave evaluate() one of its training's hooks")
         if self._waiting is None:
-            return self._evaluate(call, call.arguments["checkpoint_path"] or self._best_for(call))
-        waiting, results = self._take(), []
+            return self._evaluate(call, checkpoint or self._best_for(call))
+        rounds, results = self._take(), []
         try:
-            stop = waiting.rounds.evaluate_and_go_on(
-                lambda checkpoint: results.append(self._evaluate(call, checkpoint))
+            stop = rounds.evaluate_and_go_on(
+                lambda path: results.append(self._evaluate(call, path))
             )
         except Exception:  # Under `python`, the training would be complete whatever evaluate did.
-            self._waiting = waiting
+            self._waiting = rounds
             self.finish_training("failed to evaluate")
             raise
         finally:
-            waiting.rounds.abort()
+            rounds.abort()
+        if self._goal and results and not board.values():
+            self._once.warn(
+                "--eval-every repeats the script's first evaluate(). That gave --best nothing to "
+                f"go by, because {self._why_no_best}."
+            )
         if stop.reason == "patience":
             self.announce_stop(board, checkpoint_step(call.estimator))
-        if board.training not in self._trained_on:
-            self._ended.add(board.training)
+        self._ended |= {_model_of(board.training)} - self._trained_on
         best = self._best_for(call)
         return results[-1] if results and not best else self._evaluate(call, best)
 
@@ -142,25 +150,26 @@ class Control:
 
     def finish_training(self, action: str) -> None:
         """Lets a paused training run to its end, because the script has done this."""
-        if self._waiting is not None:
-            rounds, board = self._take()
-            if board.last_step >= checkpoint_step(rounds.estimator) and not rounds.is_paused:
-                self._ended.add(board.training)  # An earlier process did all its rounds.
-            if rounds.is_paused:
-                self._once.warn(
-                    f"--eval-every cannot evaluate this script, because it {action} before an "
-                    "evaluate() showed what to evaluate. The training now runs to its end. For "
-                    "evaluations on the way, use tfhooks.train_and_evaluate."
-                )
-                rounds.finish()
+        if self._waiting is None:
+            return
+        rounds = self._take()
+        if rounds.is_paused:
+            self._once.warn(
+                f"--eval-every cannot evaluate this script, because it {action} before an "
+                "evaluate() showed what to evaluate. The training now runs to its end. For "
+                "evaluations on the way, use tfhooks.train_and_evaluate."
+            )
+            rounds.finish()
+        elif rounds.board.last_step >= checkpoint_step(rounds.estimator):
+            self._ended.add(_model_of(rounds.board.training))  # An earlier process did its rounds.
 
     def abort_training(self) -> None:
         if self._waiting is not None:
-            self._take().rounds.abort()
+            self._take().abort()
 
     def announce_stop(self, board: Scoreboard, step: int) -> None:
         logger.info("Stopping early at step %d: %s", step, board.reason())
-        self._ended.add(board.training)
+        self._ended.add(_model_of(board.training))
         self._skipped, self._skipping_since = 1, time.monotonic()
 
     def summary(self) -> list[str]:
@@ -181,7 +190,7 @@ class Control:
     def _best_for(self, call: Call) -> str | None:
         """The checkpoint to use in place of the latest, once we have ended this training."""
         training = training_in(call.estimator.model_dir)
-        best = self._boards[training].best if training in self._ended else None
+        best = self._boards[training].best if _model_of(training) in self._ended else None
         if best is None or not exists(f"{best.checkpoint}.index"):
             return None
         step = checkpoint_step(call.estimator)
@@ -205,10 +214,16 @@ class Control:
             return True
         return False
 
-    def _wait(self, waiting: _Waiting, looks: Looks) -> None:
-        self._waiting = waiting
-        if waiting.rounds.is_paused:
-            nodes = list(all_nodes(waiting.rounds.graph.as_graph_def()))
+    def _finish_before_a_look(self, action: str) -> None:
+        try:
+            self.finish_training(action)
+        except Exception as error:
+            raise TrainingFailed(error) from None
+
+    def _wait(self, rounds: Rounds, looks: Looks) -> None:
+        self._waiting = rounds
+        if rounds.is_paused:
+            nodes = list(all_nodes(rounds.graph.as_graph_def()))
             runs_python = any("PyFunc" in node.op for node in nodes)
             if runs_python:
                 self._once.explain(
@@ -217,7 +232,7 @@ class Control:
                 )
             self._watching.enter_context(looks.watching(strings_in(nodes), runs_python))
 
-    def _take(self) -> _Waiting:
+    def _take(self) -> Rounds:
         waiting, self._waiting = self._waiting, None
         assert waiting is not None
         self._watching.close()
@@ -235,35 +250,39 @@ class Control:
         counter = BatchCounter()
         hooks = [*(call.arguments["hooks"] or ()), counter]
         result = call.proceed(checkpoint_path=checkpoint, hooks=hooks)
-        if checkpoint and counter.has_read:
-            self._score(call, checkpoint, result)
-        else:
+        folder = call.estimator.model_dir
+        if not checkpoint or not counter.has_read:
             what = "read no example" if checkpoint else "found no checkpoint"
             self._why_no_best = f"the evaluation {what}"
+        elif not is_inside(checkpoint, folder) and tf.train.latest_checkpoint(folder):
+            self._why_no_best = "the evaluated checkpoint is another model's"
+        elif self._goal:
+            self._score(call, checkpoint, result)
         return result
 
     def _score(self, call: Call, checkpoint: str, result: Any) -> None:
-        """Only a step's first evaluation with the metric counts, and not a test set's after it."""
+        """Scores each step once, and under one name, so that a test set's result does not count."""
         board, name = self._board_of(call.estimator), call.arguments["name"]
         step, goal = int(result["global_step"]), board.goal
         numbers = true_scalars(call.estimator, result, name)
         numbers.update({f"{name}/{key}": value for key, value in numbers.items() if name})
         scored = board.values()
+        is_followed = (name or None) == board.evaluation_name or goal.metric.startswith(f"{name}/")
         if goal.metric not in numbers:
             self._why_no_best = f'no evaluation had "{goal.metric}"'
             if not name and not scored:
                 raise CommandError(f"--best: {goal.not_among(numbers, 'the evaluation')}")
-        elif step not in scored:
+        elif step not in scored and (not scored or is_followed):
             is_finite = math.isfinite(numbers[goal.metric])
             self._why_no_best = (
                 "no copy could be made" if is_finite else f'"{goal.metric}" was not finite'
             )
             if board.add(checkpoint, step, numbers):
                 logger.info("step %d is the best so far", step)
-        elif self._goal and abs(numbers[goal.metric] - scored[step]) > 0:
+        elif abs(numbers[goal.metric] - scored.get(step, math.inf)) > 0:
             self._once.warn(
-                f'--best follows the first evaluation of each step that has "{goal.metric}". '
-                f"For a later one, add its name: --best {name or 'NAME'}/{goal.metric}."
+                f'--best follows the first evaluation that had "{goal.metric}", once a step. '
+                f"For another, add its name: --best {name or 'NAME'}/{goal.metric}."
             )
 
     def _skip(self, board: Scoreboard, step: int) -> None:
@@ -278,6 +297,10 @@ class Control:
                 EXIT_KEPT_TRAINING,
             )
             raise SystemExit(EXIT_KEPT_TRAINING)
+
+
+def _model_of(training: Training) -> Model:
+    return Model(training.model_dir, training.resume.model)
 
 
 class _StopOutOfPatience(Hook):

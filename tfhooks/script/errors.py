@@ -17,6 +17,10 @@ class CommandError(BaseException):
         print(f"tfhooks: {self}", file=sys.stderr)
 
 
+class TrainingFailed(BaseException):
+    """Carries a training's error past code that would hide it, such as `os.path.exists`."""
+
+
 @contextlib.contextmanager
 def refusing(*kinds: type[BaseException], prefix: str = "") -> Iterator[None]:
     """Shows these errors, whose messages are written for users, without a traceback."""

@@ -74,7 +74,7 @@ class Examination(Generic[Result]):
         spec = running_eval_spec()
         if self._all_modes and spec:
             self._look_at(EVAL, estimator, spec.input_fn, spec.hooks)
-        if spec or not (self._all_modes and _script_mentions(r"\.(evaluate|predict)\(")):
+        if spec or not (self._all_modes and _script_mentions(r"(evaluate|\.predict)\(")):
             self._end()
         self._go_on()
         return estimator

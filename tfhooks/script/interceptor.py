@@ -25,7 +25,6 @@ _METHODS = {
     "experimental_export_all_saved_models": "export_saved_model",
     "latest_checkpoint": "latest_checkpoint",
     "get_variable_value": "get_variable_value",
-    "get_variable_names": "get_variable_names",
 }
 
 

@@ -21,7 +21,7 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.file_io import NATIVE, CheckpointReader
 from tfhooks.core.patching import patched
-from tfhooks.files import absolute, exists, is_inside, names_in
+from tfhooks.files import exists, is_inside, is_local, names_in
 
 _TRAININGS_OWN = re.compile(
     r"^(checkpoint|eval|eval_\w+|export|graph\.pbtxt)$|ckpt|tfevents|tfhooks"
@@ -29,7 +29,7 @@ _TRAININGS_OWN = re.compile(
 _STARTS_A_PROCESS = "execv execve fork forkpty posix_spawn posix_spawnp system"
 
 # What a function does to each of its first arguments: it finds, reads or changes that path.
-FINDS, READS, CHANGES = "finds", "reads", "changes"
+FINDS, READS, APPENDS, CHANGES = "finds", "reads", "appends", "changes"
 _EFFECTS = {
     (FINDS,): "access lstat stat FileExists IsDirectory Stat",
     (READS,): "listdir scandir GetChildren GetMatchingFiles",
@@ -46,14 +46,14 @@ class Looks:
     """
 
     def __init__(self, folder: str, callback: Callable[[str], None]) -> None:
-        self._folder, self._callback = absolute(folder).rstrip("/"), callback
+        self._folder, self._callback = _resolved(folder), callback
         self._scripts_own = {name for name in names_in(folder) if not _TRAININGS_OWN.search(name)}
         self._thread: int | None = None
 
     @contextlib.contextmanager
     def watching(self, inputs: set[str], runs_python: bool) -> Iterator[None]:
         """`inputs` are the paths and patterns in the training's graph. Python may read any file."""
-        self._inputs, self._runs_python = set(map(absolute, inputs)), runs_python
+        self._inputs, self._runs_python = set(map(_resolved, inputs)), runs_python
         self._thread = threading.get_ident()
         try:
             with patched(*self._patches()):
@@ -86,11 +86,7 @@ class Looks:
         for kind, method, check in [
             (tf.io.gfile.GFile, "__init__", self._check_gfile),
             (tf.gfile.FastGFile, "__init__", self._check_gfile),
-            (
-                tf.io.TFRecordWriter,
-                "__init__",
-                lambda _, path, *__, **___: self._check_opening(path, "w"),
-            ),
+            (tf.io.TFRecordWriter, "__init__", self._check_records),
             (CheckpointReader, "__init__", lambda _, path: self._check_opening(path)),
             (subprocess.Popen, "__init__", lambda *_, **__: "started a process"),
             (Connection, "_send_bytes", lambda *_: "sent a message to another process"),
@@ -103,7 +99,7 @@ class Looks:
         thread = self._thread
         if threading.get_ident() == thread:
             self._thread, action = None, None  # The check looks at files too.
-            with contextlib.suppress(TypeError):  # The real function will report bad arguments.
+            with contextlib.suppress(TypeError, ValueError):  # The real function reports these.
                 action = check(*args, **kwargs)
             self._thread = thread
             if action:
@@ -115,9 +111,13 @@ class Looks:
         return next(filter(None, map(self._check_path, effects, paths)), None)
 
     def _check_opening(self, file: Any, mode: str = "r", *_: Any, **__: Any) -> str | None:
-        return self._check_path(
-            READS if set(mode).isdisjoint("wax+") else CHANGES, file, "a" in mode
-        )
+        effect = APPENDS if "a" in mode else READS if set(mode).isdisjoint("wx+") else CHANGES
+        return self._check_path(effect, file)
+
+    def _check_records(self, _: Any, path: Any, options: Any = None) -> str | None:
+        """Scripts such as BERT's write their evaluation's data into `model_dir`."""
+        self._scripts_own.add(os.path.basename(os.fsdecode(path)))
+        return self._check_path(CHANGES, path)
 
     def _check_gfile(self, _: Any, name: Any, mode: str = "r") -> str | None:
         return self._check_opening(name, mode)
@@ -125,27 +125,34 @@ class Looks:
     def _check_flags(self, path: Any, flags: int, *_: Any, **__: Any) -> str | None:
         return self._check_opening(path, "w" if flags & (os.O_WRONLY | os.O_RDWR) else "r")
 
-    def _check_path(self, effect: str, given: Any, appends: bool = False) -> str | None:
-        path, folder = absolute(os.fsdecode(given)).rstrip("/"), self._folder
-        if effect == CHANGES:
-            if is_inside(folder, path):
-                return "changed its model_dir"
-            is_named = any(
-                is_inside(each, path) or fnmatch.fnmatch(path, each) for each in self._inputs
-            )
-            if is_named or (
-                self._runs_python and not appends and exists(path) and path != os.devnull
-            ):
-                return f'changed "{path}", which the training may read'
+    def _check_path(self, effect: str, given: Any) -> str | None:
+        path, folder = _resolved(os.fsdecode(given)), self._folder
+        if effect == CHANGES and is_inside(folder, path):
+            return "changed its model_dir"
+        if effect in (CHANGES, APPENDS) and self._is_input(path, effect):
+            return f'changed "{path}", which the training may read,'
         if not is_inside(path, folder):
             pattern = os.sep.join(path.split(os.sep)[: folder.count(os.sep) + 1])
             matches = "*" in path and fnmatch.fnmatch(folder, pattern)
             return "looked into its model_dir" if matches else None
         name = path[len(folder) + 1 :].partition("/")[0]
-        if effect == CHANGES and not _TRAININGS_OWN.search(name):
-            self._scripts_own.add(name)
-        is_harmless = name in self._scripts_own if name else effect == FINDS
-        return None if is_harmless else "looked into its model_dir"
+        if name in self._scripts_own if name else effect == FINDS:
+            return None
+        # A file that a script writes there now may well say that its training is complete.
+        return (
+            "wrote into its model_dir"
+            if effect in (CHANGES, APPENDS)
+            else "looked into its model_dir"
+        )
+
+    def _is_input(self, path: str, effect: str) -> bool:
+        if any(is_inside(each, path) or fnmatch.fnmatch(path, each) for each in self._inputs):
+            return True
+        return self._runs_python and effect == CHANGES and path != os.devnull and exists(path)
+
+
+def _resolved(path: str) -> str:
+    return os.path.realpath(path) if is_local(path) else path.rstrip("/")
 
 
 def _check_thread(thread: threading.Thread) -> str | None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Callable
 from tfhooks.core.log import logger, repeat_warnings
 from tfhooks.core.outcome import Outcome, outcome_of
 from tfhooks.core.patching import patched, wrapped_method
-from tfhooks.script.errors import NEVER_TRAINED
+from tfhooks.script.errors import NEVER_TRAINED, TrainingFailed
 from tfhooks.script.imports import when_imported, when_tensorflow_is_imported
 from tfhooks.writers.trackers import end_runs
 
@@ -43,6 +43,8 @@ class WatchedProcess:
         except Exception:
             self._end("raised an error", has_succeeded=False)
             raise
+        except TrainingFailed as failure:
+            raise failure.args[0] from None
         except BaseException:
             self._end(None, has_succeeded=False)
             raise

@@ -18,7 +18,7 @@ from tfhooks.core.cluster import is_one_of_several
 from tfhooks.core.log import Once, logger
 from tfhooks.core.records import EVAL_PREFIX
 from tfhooks.core.verdict import verdict
-from tfhooks.files import OUR_FOLDER, require_writable
+from tfhooks.files import OUR_FOLDER, absolute, require_writable
 from tfhooks.hooks.stall import StallHook
 from tfhooks.hooks.timeline import TimelineHook
 from tfhooks.hooks.xprof import XProfHook
@@ -163,7 +163,9 @@ class Watcher:
         return self._users_hooks
 
     def _instrumented(self, estimator: Any, stock_hooks: list[Any]) -> ContextManager[None]:
-        options = dataclasses.replace(self._options, writers=self._writers(estimator.model_dir))
+        options = dataclasses.replace(
+            self._options, writers=self._writers(absolute(estimator.model_dir))
+        )
         return model_fn_wrapped(estimator, lambda fn: wrap(fn, options, estimator, stock_hooks))
 
     def _writers(self, model_dir: str) -> list[Writer]:

@@ -39,6 +39,7 @@ from tfhooks.stopping.patience import Goal
 from tfhooks.stopping.state import GOAL_FIELDS, require_goal, store, written_at
 
 _SUFFIX = r"\.(index|meta|data-\d+-of-(?P<shards>\d+))"
+_UNFINISHED = ".changing.json"
 _FIELDS = {
     "step": is_count,
     "value": is_finite,
@@ -58,17 +59,19 @@ class BestFolder:
     def __init__(self, folder: str, goal: Goal, training: Training) -> None:
         self._folder, self._goal = folder, goal
         self._manifest = os.path.join(folder, "best.json")
-        self._unfinished = os.path.join(folder, ".changing.json")
+        self._unfinished = os.path.join(folder, _UNFINISHED)
         self.best: Best | None = None
-        fields = load_own_json(self._manifest, {**GOAL_FIELDS, **_FIELDS})
         # An abandoned best is moved only once there is a new one, since a warm start may read it.
-        self._is_abandoned = fields is not None and training.has_abandoned_checkpoint(
-            fields["step"], written_at(self._manifest)
-        )
-        if fields is not None and not self._is_abandoned:
+        self._abandoned: str | None = None
+        fields = load_own_json(self._manifest, {**GOAL_FIELDS, **_FIELDS})
+        if fields is None:
+            return
+        copy, step = os.path.join(folder, fields["checkpoint"]), fields["step"]
+        if training.has_abandoned_checkpoint(copy, step, written_at(self._manifest)):
+            self._abandoned = fields["checkpoint"]
+        else:
             require_goal(self._manifest, fields, goal, f'Move "{folder}" away to find a new best.')
-            checkpoint = os.path.join(folder, fields["checkpoint"])
-            self.best = Best(fields["step"], fields["value"], checkpoint)
+            self.best = Best(step, fields["value"], copy)
             self._tidy()
 
     def offer(self, checkpoint: str, step: int, value: float) -> bool:
@@ -90,12 +93,14 @@ class BestFolder:
         return self.best is not before
 
     def _keep_if_better(self, checkpoint: str, step: int, value: float) -> None:
-        self._tidy()
-        if self._is_abandoned:
+        if self._abandoned is not None:
             aside = free_name(f"{self._folder}_earlier")
-            move(self._folder, aside)
+            ours = {"best.json", "checkpoint", _UNFINISHED, *self._files_of(self._abandoned)}
+            for name in ours.intersection(names_in(self._folder)):
+                move(os.path.join(self._folder, name), os.path.join(aside, name))
             logger.warning('The best checkpoint of an abandoned training is now in "%s".', aside)
-            self._is_abandoned = False
+            self._abandoned = None
+        self._tidy()
         best = self.best
         # Copying the best's step again would overwrite the files that the manifest names.
         if not self._goal.beats(value, best and best.value) or (best and best.step == step):
@@ -106,10 +111,8 @@ class BestFolder:
         )
         name = next(each for each in names if not self._files_of(each))
         copy = os.path.join(self._folder, name)
-        store_json(
-            self._unfinished,
-            {"checkpoints": [name, *([os.path.basename(best.checkpoint)] if best else [])]},
-        )
+        rivals = [name, os.path.basename(best.checkpoint)] if best else [name]
+        store_json(self._unfinished, {"checkpoints": rivals})
         for suffix in _suffixes_of(checkpoint):
             copy_file(checkpoint + suffix, copy + suffix)
         store(self._manifest, self._goal, {"step": step, "value": value, "checkpoint": name})
@@ -123,7 +126,7 @@ class BestFolder:
         unfinished = load_own_json(
             self._unfinished, {"checkpoints": lambda v: all(map(is_text, v))}
         )
-        if unfinished is None:
+        if unfinished is None or self._abandoned:
             return
         with contextlib.suppress(OSError, tf.errors.OpError):  # The next offer tries again.
             kept = self.best and os.path.basename(self.best.checkpoint)

@@ -16,7 +16,7 @@ from tfhooks.files import passes
 from tfhooks.hooks.evaluation import BatchCounter, measure_whole_loss, true_scalars
 from tfhooks.job.training import training_in
 from tfhooks.stopping.patience import Goal
-from tfhooks.stopping.rounds import Rounds, Stop
+from tfhooks.stopping.rounds import NoCheckpointsError, Rounds, Stop
 from tfhooks.stopping.scoreboard import Scoreboard
 
 
@@ -117,6 +117,8 @@ def train_and_evaluate(
 def _run(rounds: Rounds, train: Callable[[Rounds], None], evaluate: Callable[[str], None]) -> Stop:
     try:
         rounds.start(train)
+        if tf.train.latest_checkpoint(rounds.estimator.model_dir) is None:
+            raise NoCheckpointsError("Training has left no checkpoint to evaluate.")
         return rounds.evaluate_and_go_on(evaluate)
     except tf.errors.OutOfRangeError:  # On a TPU, Estimator passes the input's end on to us.
         if rounds.is_paused:

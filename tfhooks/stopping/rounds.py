@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-from typing import Any, Callable, Iterator, NamedTuple
+import random
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.checkpoints import checkpoint_step
-from tfhooks.compat.hooks import save_now
-from tfhooks.compat.pausing import PausableSession
+from tfhooks.compat.hooks import folder_of
+from tfhooks.compat.pausing import ExtraCheckpoint, PausableSession
 from tfhooks.compat.tpu import loop_length_variable
 from tfhooks.core.budget import EVALUATION
 from tfhooks.hooks.base import Hook
 from tfhooks.job.events import Event
 from tfhooks.job.job import keep_track
+from tfhooks.job.training import training_in
 from tfhooks.stopping.input_position import InputPosition
 from tfhooks.stopping.scoreboard import Scoreboard
 
@@ -34,10 +37,10 @@ class Rounds(Hook):
     """
 
     def __init__(self, estimator: Any, every: int, board: Scoreboard) -> None:
-        self.estimator, self._every, self._board = estimator, every, board
+        self.estimator, self._every, self.board = estimator, every, board
         self._pausable: PausableSession | None = None
         self._pause = contextlib.ExitStack()
-        self._evaluated = board.last_step
+        self._evaluated = board.last_step if board.has_goal else checkpoint_step(estimator)
         self._passes = 0  # Of the train op.
         self._is_in_a_run = False
         self._may_pause = True
@@ -45,6 +48,10 @@ class Rounds(Hook):
     @property
     def is_paused(self) -> bool:
         return self._pausable is not None and self._pausable.is_paused
+
+    def has_any_of(self, hooks: Sequence[Any]) -> bool:
+        """Whether one of these hooks is in the paused training, and so cannot begin another job."""
+        return self.is_paused and not set(map(id, hooks)).isdisjoint(map(id, self._job.hooks))
 
     def start(self, train: Callable[[Rounds], object]) -> None:
         """Trains up to the first evaluation. `train` calls the Estimator's, with this as a hook."""
@@ -63,13 +70,14 @@ class Rounds(Hook):
         while True:
             step = checkpoint_step(self.estimator)
             if step > self._evaluated:
-                evaluate(tf.train.latest_checkpoint(self.estimator.model_dir))
+                with _random_state_kept() if self.is_paused else contextlib.nullcontext():
+                    evaluate(tf.train.latest_checkpoint(self.estimator.model_dir))
                 self._evaluated = step
             if not self.is_paused:
                 return self._why_it_ended(step)
-            if self._board.has_run_out:
+            if self.board.has_run_out:
                 self.stop()
-                return Stop("patience", self._board.reason())
+                return Stop("patience", self.board.reason())
             self._resume()
 
     def finish(self) -> None:
@@ -91,13 +99,20 @@ class Rounds(Hook):
 
     def begin(self) -> None:
         super().begin()
-        if not self._job.savers:
+        job = self._job
+        savers = [each for each in job.savers if training_in(folder_of(each)) is job.training]
+        if not savers:
             raise NoCheckpointsError(
                 f'Training would leave no checkpoint in "{self.estimator.model_dir}" to evaluate. '
                 "Set save_checkpoints_steps or save_checkpoints_secs in the RunConfig."
             )
-        self._job.shared(keep_track)
-        self.graph, self._pausable = tf.get_default_graph(), PausableSession(self._is_due)
+        job.shared(keep_track)
+        self._extra = ExtraCheckpoint(savers[0], job.hooks)
+        job.events.subscribe(Event.AFTER_SAVE, self._extra.tidy)
+        self.graph, self._pausable = (
+            tf.get_default_graph(),
+            PausableSession(self._is_due, self._extra),
+        )
         if self._job.tpu:
             self._loop_length: Any = loop_length_variable()
             self._input = InputPosition(self._job.once)
@@ -133,7 +148,12 @@ class Rounds(Hook):
         with self._aborted_by_an_error(), self.graph.as_default():
             if not self._job.tpu:
                 self._job.events.emit(Event.ROUND_ENDED)
-            save_now(self._job.savers[0], self._session, self._step())
+            self._extra.save(self._session, self._step())
+            if checkpoint_step(self.estimator) != self._step():
+                raise NoCheckpointsError(
+                    f"TensorFlow does not find the checkpoint that it has just saved in "
+                    f'"{self.estimator.model_dir}". Use a path without any of the characters *?[].'
+                )
             if self._job.tpu:
                 self._input.save(self._session)
                 self._pausable.release_tpu()
@@ -166,6 +186,17 @@ class Rounds(Hook):
                 "end the input with repeat().",
             )
         return Stop("requested", f"A hook asked to stop at step {step}.")
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """An evaluation's input may draw from the same global generators as the training's does."""
+    numpys, pythons = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(numpys)
+        random.setstate(pythons)
 
 
 class NoCheckpointsError(ValueError):

@@ -6,22 +6,24 @@ import math
 import os
 import time
 
-from tfhooks.core.records import Record, Values, eval_name
+from tfhooks.core.records import EVAL_PREFIX, Record, Values, eval_name
 from tfhooks.job.training import training_in
 from tfhooks.stopping.best import Best, BestFolder
 from tfhooks.stopping.patience import Goal, Patience
 
 
 class Scoreboard:
-    """Make one after each `Training.start`. With no `goal`, it only keeps the history."""
+    """Make one after each `Training.start`. With no `goal`, it judges nothing."""
 
     def __init__(self, model_dir: str, goal: Goal | None, patience: int | None) -> None:
         self.training, self.goal = training_in(model_dir), goal or Goal("loss", "min")
+        self.has_goal = goal is not None
         self._rule = Patience(self.goal, patience)
         folder = os.path.join(model_dir, "export", "best")
         self._folder = BestFolder(folder, goal, self.training) if goal else None
         self._count_misses()
-        self.goal.explain(self.training.once)
+        if self.has_goal:
+            self.goal.explain(self.training.once)
 
     @property
     def best(self) -> Best | None:
@@ -41,7 +43,19 @@ class Scoreboard:
     def values(self) -> dict[int, float]:
         """The goal's metric at each step that was scored."""
         name = eval_name(self.goal.metric)
-        return {step: values[name] for step, values in self.training.history if name in values}
+        history = self.training.history if self.has_goal else []
+        return {step: values[name] for step, values in history if name in values}
+
+    @property
+    def evaluation_name(self) -> str | None:
+        """That of the first evaluation that was scored, whose values it also has as NAME/KEY."""
+        key = eval_name(self.goal.metric)
+        first = next((list(values) for _, values in self.training.history if key in values), [])
+        named = [each for each in first if each != key and each.endswith(f"/{self.goal.metric}")]
+        for name in (each[len(EVAL_PREFIX) : -len(self.goal.metric) - 1] for each in named):
+            if 2 * sum(each.startswith(f"{EVAL_PREFIX}{name}/") for each in first) == len(first):
+                return name
+        return None
 
     def add(self, checkpoint: str, step: int, numbers: dict[str, float]) -> bool:
         """Takes an evaluation's scalars, and returns whether its checkpoint is the new best."""

@@ -16,6 +16,7 @@ from tfhooks.core.cluster import is_chief
 from tfhooks.core.locks import Lock, in_forked_children
 from tfhooks.core.log import logger
 from tfhooks.files import (
+    OUR_FOLDER,
     Path,
     absolute,
     as_path,
@@ -116,9 +117,10 @@ class FileWriter(Writer):
             self._sink = None
 
     def for_model(self, model: Model) -> Writer:
-        """A path outside the model's folder may be another model's, and then it gets its own."""
+        """If this path has another model's records, the writer that is returned has another."""
         is_sound = passes(self._path, self.check)
-        if is_sound and model.folder and self._is_kept and not is_inside(self._path, model.folder):
+        ours = os.path.join(model.folder or "", OUR_FOLDER)
+        if is_sound and model.folder and self._is_kept and not is_inside(self._path, ours):
             with self._tolerating("cannot tell whose records it has"), _alone_beside(self._path):
                 return self._claimed_for(model, model.folder)
         return self
@@ -148,7 +150,8 @@ class FileWriter(Writer):
         for path in itertools.chain([self._path], self._alternatives(os.path.basename(folder))):
             writer = self if path == self._path else self._at(path)
             owner = load_own_json(writer._owner_file, _OWNER_FIELDS)
-            if owner is None or owner["folder"] == folder or not exists(owner["folder"]):
+            is_free = owner is None or owner["folder"] == folder or not exists(owner["folder"])
+            if is_free or is_inside(path, folder):  # A copied folder names its original as owner.
                 break
         if owner is None or Model(owner["folder"], owner["id"]) != model:
             if owner and owner["id"] and model.id and owner["id"] != model.id:
