@@ -137,10 +137,11 @@ def test_no_checkpoint_with_nan_is_kept_however_late_the_rows_come(path, tmp_pat
 def test_a_job_with_an_object_based_saver_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lines = """
+        import tensorflow.compat.v2 as tf2
         def with_saver(features, labels, mode, params):
             spec = model_fn(features, labels, mode, params)
             step, weights = tf.train.get_global_step(), tf.trainable_variables()[0]
-            saver = tf.train.Checkpoint(step=step, weights=weights)
+            saver = tf2.train.Checkpoint(step=step, weights=weights)
             return spec._replace(scaffold=tf.train.Scaffold(saver=saver))
         tf.estimator.Estimator(with_saver, "model").train(input_fn, max_steps=int(sys.argv[1]))"""
     assert [main(["run", write_script(lines), steps]) for steps in "24"] == [0, 0]

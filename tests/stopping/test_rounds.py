@@ -87,7 +87,7 @@ def test_rounds_give_the_weights_of_one_train_from_one_graph_and_one_reading(way
         model = Counted.under_the_flag = Counted(tmp_path / "rounds")
         script = tmp_path / "train.py"
         script.write_text(f"from {__name__} import Counted; Counted.under_the_flag.plainly(60)")
-        assert main(["run", "--eval-every", "5", str(script)]) == 0
+        assert main(["run", "--eval-every=5", "--best=loss", str(script)]) == 0
 
     assert evaluated_steps(tmp_path / "rounds") == list(range(5, 61, 5))
     assert model.weights == Counted(tmp_path / "plain").plainly(60).weights
