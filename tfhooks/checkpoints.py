@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
@@ -56,6 +57,17 @@ def non_finite_variable(checkpoint: str, ignored: Collection[str] = ()) -> str |
     for name, dtype, value in _tensors(checkpoint):
         if dtype.is_floating and name not in ignored and not np.isfinite(value).all():
             return name
+    return None
+
+
+def sound_checkpoint_before(
+    folder: str | None, step: int, ignored: Collection[str] = ()
+) -> str | None:
+    """The newest one from before this step whose variables are finite."""
+    for saved, path in sorted(checkpoints_in(folder).items(), reverse=True):
+        with contextlib.suppress(tf.errors.OpError, IndexError):  # It is damaged or gone.
+            if saved < step and non_finite_variable(path, ignored) is None:
+                return path
     return None
 
 

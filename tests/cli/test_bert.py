@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -118,3 +119,33 @@ def test_the_classifier_stops_early_keeps_its_schedule_and_writes_its_results():
     for step, rate in logged("model", "learning_rate").items():
         assert rate in [pytest.approx(0.01 * (1 - done / 100)) for done in (step - 1, step)]
     assert min(logged("model", "grad_norm").values()) > 0
+
+
+def finding_of(line):
+    status, _, err = finish(start("run", *line.split()))
+    assert status == 1
+    assert "NaN loss during training" in err
+    [finding] = json.loads(Path("model/tfhooks/run.json").read_text())["findings"]
+    assert err.count(finding["source"]) >= 2
+    return finding
+
+
+def test_a_rate_that_is_too_high_is_called_a_divergence():
+    finding = finding_of(f"{PRETRAINING} --learning_rate=1e4 --num_train_steps=1000")
+    assert finding["phase"] == "update"
+    assert "Training diverged at a learning rate of 9.9" in finding["message"]
+    assert "the loss rose from" in finding["message"]
+    assert "/bert/" in finding["place"]
+
+
+def test_a_logarithm_of_0_in_the_installed_model_gets_its_line():
+    shutil.copytree(Path(importlib.util.find_spec("bert").origin).parent, "bert")
+    source = Path("bert/modeling.py").read_text()
+    old = "  attention_probs = dropout(attention_probs, attention_probs_dropout_prob)\n"
+    new = "  attention_probs *= tf.log(attention_probs)\n"  # Only dropout makes one of them 0.
+    Path("bert/modeling.py").write_text(source.replace(old, old + new))
+    Path("config.json").write_text(json.dumps({**CONFIG, "attention_probs_dropout_prob": 0.1}))
+    finding = finding_of(f"{PRETRAINING} --num_train_steps=5")
+    line = source[: source.index(old)].count("\n") + 2
+    assert finding["place"] == f"{Path('bert/modeling.py').resolve()}:{line}"
+    assert (finding["phase"], finding["op"], finding["step"]) == ("forward", "Log", 1)

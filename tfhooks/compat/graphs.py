@@ -22,6 +22,7 @@ autograph.CONVERSION_RULES = (
     autograph.DoNotConvert("tfhooks.instrumentation"),
     autograph.DoNotConvert("tfhooks.host_call"),
     autograph.DoNotConvert("tfhooks.graph"),
+    autograph.DoNotConvert("tfhooks.diagnosis"),
     *autograph.CONVERSION_RULES,
 )
 
@@ -60,6 +61,44 @@ def is_in_reach(tensor: tf.Tensor) -> bool:
     if tensor.graph is not graphs[0]:
         return tensor.graph in graphs
     return tensor.op._control_flow_context in contexts
+
+
+def is_in_current_context(op: tf.Operation) -> bool:
+    """Whether an op is in the very function, loop or branch that an op made now would be in."""
+    graph = tf.get_default_graph()
+    return op.graph is graph and op._control_flow_context is graph._get_control_flow_context()
+
+
+def is_in_v1_loop(op: tf.Operation) -> bool:
+    """Whether an op is in a loop of control flow v1 that an op made now would not be in."""
+    own, current = op._control_flow_context, tf.get_default_graph()._get_control_flow_context()
+    return (own and own.GetWhileContext()) is not (current and current.GetWhileContext())
+
+
+def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
+    """Makes an op that already exists wait for another. No session may have run it yet."""
+    op._add_control_input(earlier)
+
+
+def gradient_function_name(op: tf.Operation) -> str | None:
+    with contextlib.suppress(LookupError, AttributeError):
+        return ops.get_gradient_function(op).__name__
+    return None
+
+
+def differentiated_graph(graph: tf.Graph) -> tf.Graph | None:
+    """The body or the branch whose gradient this function computes."""
+    return getattr(graph, "_forward_graph", None)
+
+
+def without_optimizers(config: tf.ConfigProto) -> tf.ConfigProto:
+    """For a local session that runs each op as it was made, and takes no more of a GPU."""
+    plain = tf.ConfigProto(
+        allow_soft_placement=True, gpu_options=config.gpu_options, device_count=config.device_count
+    )
+    plain.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
+    plain.graph_options.rewrite_options.disable_meta_optimizer = True
+    return plain
 
 
 def replica_id() -> tf.Tensor:

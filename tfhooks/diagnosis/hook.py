@@ -34,7 +34,9 @@ class RulesHook(tf.train.SessionRunHook):
     def begin(self) -> None:
         ending = contextlib.ExitStack()
         ending.callback(self._stop_waiting)  # The session may fail to start.
-        current_job().events.during(ending)
+        job = current_job()  # On a strategy's threads, a model_fn is not told whose it is.
+        self._training = job.training
+        job.events.during(ending)
         self._call_all("begin")
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:

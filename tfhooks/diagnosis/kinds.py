@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any, Collection, Sequence
 
 from tfhooks.core.log import Once
+from tfhooks.diagnosis.not_finite.rule import NotFinite
 from tfhooks.diagnosis.rule import Rule
 
-BUILT_IN: tuple[type[Rule], ...] = ()
+BUILT_IN: tuple[type[Rule], ...] = (NotFinite,)
 
 
 def check_rule(rule: Any) -> None:

@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 from tfhooks.compat.calls import TRAIN
 from tfhooks.graph.gradients import Updates
 from tfhooks.graph.places import Place, place_of
+from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.job.job import Job
 from tfhooks.report.findings import Finding
 
@@ -22,12 +23,16 @@ class Model(NamedTuple):
         inputs: Its features and labels, by name.
         updates: The gradients that it asked for, and the optimizers that applied them.
         job: Its Estimator, mode and device.
+        metrics: In training, the builder of the job's rows. It is built once the rules have looked.
+        reported: The tensors that the job reports, by name. It is complete by then too.
     """
 
     spec: Any
     inputs: Mapping[str, Any]
     updates: Updates
     job: Job
+    metrics: HostCallBuilder | None = None
+    reported: Mapping[str, Any] = {}
 
 
 class Rule(tf.train.SessionRunHook):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Container, Iterable, TypeVar
+from typing import Any, Callable, Container, Iterable, Iterator, MutableMapping, TypeVar
 
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import outside
 
 Node = TypeVar("Node")
+Value = TypeVar("Value")
 
 _COPIES = ("Cast", "Identity", "Reshape", "Squeeze")
 _PASS_A_VARIABLE_ON = ("Enter", "Identity", "RefEnter", "RefSwitch", "Switch")
@@ -24,6 +25,40 @@ def reach(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -
                 found.add(node)
                 pending.append(node)
     return found
+
+
+class ByTensor(MutableMapping[tf.Tensor, Value]):
+    """A dict for tensors. TensorFlow 2 refuses to hash those of a function, or of a TPU's loop."""
+
+    def __init__(self, items: Iterable[tuple[tf.Tensor, Value]] = ()) -> None:
+        self._values = {(tensor.op, tensor.value_index): value for tensor, value in items}
+
+    def __getitem__(self, tensor: tf.Tensor) -> Value:
+        return self._values[tensor.op, tensor.value_index]
+
+    def __setitem__(self, tensor: tf.Tensor, value: Value) -> None:
+        self._values[tensor.op, tensor.value_index] = value
+
+    def __delitem__(self, tensor: tf.Tensor) -> None:
+        del self._values[tensor.op, tensor.value_index]
+
+    def __iter__(self) -> Iterator[tf.Tensor]:
+        return (op.outputs[index] for op, index in self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+def reach_tensors(
+    start: Iterable[tf.Tensor], neighbours: Callable[[tf.Tensor], Iterable[tf.Tensor]]
+) -> list[tf.Tensor]:
+    """As `reach`, for tensors, which need not be hashable."""
+
+    def keys(tensors: Iterable[tf.Tensor]) -> list[tuple[tf.Operation, int]]:
+        return [(each.op, each.value_index) for each in tensors]
+
+    found = reach(keys(start), lambda key: keys(neighbours(key[0].outputs[key[1]])))
+    return [op.outputs[index] for op, index in found]
 
 
 def needed_by(fetches: Iterable[Any], known: Container[tf.Operation] = ()) -> set[tf.Operation]:
@@ -48,7 +83,11 @@ def source_of(value: Any) -> Any:
 
 def handle_of(op: tf.Operation) -> tf.Operation:
     """The op that defines the variable which `op` reads or updates, even from inside a loop."""
-    tensor = op.inputs[0]
+    return handle_behind(op.inputs[0])
+
+
+def handle_behind(tensor: tf.Tensor) -> tf.Operation:
+    """The same for a variable's handle or reference."""
     while True:
         tensor = outside(tensor)
         if tensor.op.type not in _PASS_A_VARIABLE_ON:

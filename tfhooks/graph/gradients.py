@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
 import threading
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable, Container, ContextManager
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.graphs import GRADIENTS_FUNCTION
+from tfhooks.compat.graphs import GRADIENTS_FUNCTION, differentiated_graph, gradient_function_name
 from tfhooks.core.patching import Listeners, patched
+from tfhooks.graph.ancestors import reach
+from tfhooks.graph.places import place_of
 
 # The gradient of the op "dense/MatMul" is computed by ops named "gradients/dense/MatMul_grad/...".
 GRADIENTS_SCOPE = re.compile(r"(?:^|/)(?:gradients(?:_\d+)?|gradient_tape)(?=/)")
 GRADIENT_SUFFIX = re.compile(r"_grad(?:_\d+)?/")
+_BEFORE_THE_TEST = (
+    *("AddN", "Cast", "ConcatV2", "CrossReplicaSum", "Identity"),
+    *("Mul", "RealDiv", "Reshape", "UnsortedSegmentSum"),
+)
 
 
 def is_gradient(name: str) -> bool:
@@ -30,6 +37,44 @@ def differentiated_op(name: str) -> str | None:
     """
     forward, *rest = GRADIENT_SUFFIX.split(GRADIENTS_SCOPE.split(name)[-1])
     return forward.lstrip("/") if rest else None
+
+
+def is_backward(op: tf.Operation) -> bool:
+    """As `is_gradient`, but slower. It also knows a tape's ops, which 1.15 gives no scope."""
+    return is_gradient(op.name) or bool(_tape_frames(op))
+
+
+def forward_op(op: tf.Operation) -> tf.Operation | None:
+    """The op whose gradient this one helps to compute, or None if that is not certain."""
+    name = differentiated_op(op.name)
+    if name is None:
+        return _taped_op(op)
+    captured = [getattr(t, "graph", None) for t in getattr(op.graph, "external_captures", ())]
+    for graph in filter(None, [differentiated_graph(op.graph), op.graph, *captured]):
+        with contextlib.suppress(KeyError):
+            return graph.get_operation_by_name(name)
+    return None
+
+
+def _tape_frames(op: tf.Operation) -> list[str]:
+    """The names of the functions from a tape's call of a gradient function inwards."""
+    names = [frame[2] for frame in op.traceback or ()]
+    return names[names.index("_gradient_function") :] if "_gradient_function" in names else []
+
+
+def _taped_op(op: tf.Operation) -> tf.Operation | None:
+    """A tape's ops are not named after the forward op, but they read its inputs or its result."""
+    frames = _tape_frames(op)[:2]
+    layer = [op]
+    while frames and layer:
+        read = [tensor for each in layer for tensor in each.inputs]
+        forward = [tensor for tensor in read if not is_backward(tensor.op)]
+        near = {each for tensor in forward for each in [tensor.op, *tensor.consumers()]}
+        found = [e for e in near if gradient_function_name(e) == frames[-1] and not is_backward(e)]
+        if found:
+            return found[0] if len(set(map(place_of, found))) == 1 else None
+        layer = [tensor.op for tensor in read if _tape_frames(tensor.op)[:2] == frames]
+    return None
 
 
 class Updates:
@@ -47,6 +92,25 @@ class Updates:
 
     def noting(self) -> ContextManager[None]:
         return _update_watchers.including(self)
+
+
+def skips_overflows(updates: Updates, step_ops: Container[tf.Operation]) -> bool:
+    """Whether the step tests its gradients for infinities, as dynamic loss scaling does.
+
+    The walk stops at a sum, since `clip_by_global_norm` tests the norm and skips nothing.
+    """
+
+    def users(op: tf.Operation) -> list[tf.Operation]:
+        return op.outputs[0].consumers() if op.type in _BEFORE_THE_TEST else []
+
+    gradients = [
+        getattr(each, "values", each)
+        for *_, found in updates.gradients
+        for each in found
+        if each is not None
+    ]
+    after = reach([op for gradient in gradients for op in gradient.consumers()], users)
+    return any(op.type in ("IsFinite", "IsInf") and op in step_ops for op in after)
 
 
 def _watchers() -> list[Updates]:

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
+
+from tfhooks.compat.graphs import function_graph
+
+_CALLS = re.compile(r"(Stateless)?(While|If|Case)|(Stateful)?PartitionedCall")
 
 
 class Reference(NamedTuple):
@@ -37,6 +42,23 @@ def callees(node: tf.NodeDef) -> Iterator[tf.NameAttrList]:
     """The functions that a loop, conditional or call names in its attributes."""
     for value in node.attr.values():
         yield from [value.func] if value.HasField("func") else value.list.func
+
+
+def functions_of(op: tf.Operation) -> dict[str, tf.Graph]:
+    """The graphs of an op's `callees` by name, as far as TensorFlow has kept them."""
+    if not _CALLS.fullmatch(op.type):
+        return {}
+    names = [callee.name for callee in callees(op.node_def)]
+    found = ((name, function_graph(graph, name)) for graph in graphs_around(op) for name in names)
+    return {name: graph for name, graph in found if graph is not None}
+
+
+def graphs_around(op: tf.Operation) -> list[tf.Graph]:
+    """The op's own graph, and those that it is nested in. The outermost comes last."""
+    graphs = [op.graph]
+    while graphs[-1].building_function and graphs[-1].outer_graph not in (None, *graphs):
+        graphs.append(graphs[-1].outer_graph)
+    return graphs
 
 
 def all_nodes(graph: tf.GraphDef) -> Iterator[tf.NodeDef]:

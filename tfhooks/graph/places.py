@@ -24,12 +24,17 @@ class Place(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        relative = os.path.relpath(self.file)
-        return f"{self.file if relative.startswith(os.pardir) else relative}:{self.line}"
+        return f"{shortened(self.file)}:{self.line}"
 
     @property
     def source(self) -> str:
         return linecache.getline(*self).strip()
+
+
+def shortened(path: str) -> str:
+    """A path as it is shown: relative, if it is below the working directory."""
+    relative = os.path.relpath(path) if os.path.isabs(path) else path
+    return path if relative.startswith(os.pardir) else relative
 
 
 def is_users_file(file: str) -> bool:

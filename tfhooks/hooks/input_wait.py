@@ -30,14 +30,14 @@ def can_time_ops(job: Job) -> bool:
 def time_input_wait(job: Job, train_op: Any, transport: FetchTransport) -> None:
     """On a CPU or GPU: from the start of a run's ops until the last input has its batch."""
 
-    def on_wait(secs: float) -> None:
-        job.budget.move(max(secs, 0.0), job.budget.part, INPUT)
+    def on_wait(step: int, secs: Any) -> None:
+        job.budget.move(max(secs.item(), 0.0), job.budget.part, INPUT)
 
     step_ops = needed_by(tf.nest.flatten(train_op))
     reads = [op for op in step_ops if _reads_input(op) and is_outermost(op)]
     if reads:
         with tf.name_scope("tfhooks"), tf.device("/device:CPU:0"):
-            transport.carry(_time_after(reads) - _time_after([]), on_wait)
+            transport.carry(tf.stack([_time_after(reads) - _time_after([])]), on_wait)
 
 
 class InfeedWait:

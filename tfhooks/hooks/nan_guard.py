@@ -2,38 +2,49 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from typing import Any, Mapping
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.checkpoints import checkpoints_in, non_finite_variable
+from tfhooks.checkpoints import sound_checkpoint_before
+from tfhooks.compat.graphs import in_tpu_loop
 from tfhooks.core.records import Row
+from tfhooks.diagnosis.not_finite.watch import watch_of_graph
+from tfhooks.graph.places import shortened
 from tfhooks.hooks.rows import RowHook
-from tfhooks.host_call.builder import HostCallBuilder
+from tfhooks.host_call.builder import HostCallBuilder, when_built
 from tfhooks.host_call.tensors import read
 from tfhooks.job.events import Event
+from tfhooks.report.findings import Finding
 
 
 class NonFiniteError(tf.train.NanLossDuringTrainingError):
     """The metric `name` first had the NaN or infinite `value` at `step`.
 
     `name` is a variable's if no metric showed it before a checkpoint was due. `checkpoint` is the
-    newest one from before that step whose variables are finite, or None.
+    newest one from before that step whose variables are finite, or None. `finding` says where it
+    began. It is None if only a metric was hit, and neither the loss nor a weight.
     """
 
     def __init__(
-        self, name: str, step: int, value: float = math.nan, checkpoint: str | None = None
+        self,
+        name: str,
+        step: int,
+        value: float = math.nan,
+        checkpoint: str | None = None,
+        finding: Finding | None = None,
     ) -> None:
-        super().__init__(name, step, value, checkpoint)
+        super().__init__(name, step, value, checkpoint, finding)
         self.name, self.step, self.value, self.checkpoint = name, step, value, checkpoint
+        self.finding = finding
 
     def __str__(self) -> str:
         way_back = "There is no checkpoint from before it."
         if self.checkpoint:
-            way_back = f"The newest checkpoint from before it is {self.checkpoint}."
-        return f'"{self.name}" is {self.value} at step {self.step}. {way_back}'
+            way_back = f"The newest checkpoint from before it is {shortened(self.checkpoint)}."
+        cause = f"\n{self.finding}" if self.finding else ""
+        return f'"{self.name}" is {self.value} at step {self.step}. {way_back}{cause}'
 
 
 class NanGuardHook(RowHook):
@@ -55,6 +66,8 @@ class NanGuardHook(RowHook):
                 "result of its build()."
             )
         super().__init__(metrics)
+        if isinstance(metrics, HostCallBuilder) and in_tpu_loop():
+            when_built(metrics, lambda: watch_of_graph().probe(metrics))
 
     def begin(self) -> None:
         super().begin()
@@ -63,6 +76,9 @@ class NanGuardHook(RowHook):
             self._are_finite = (
                 {} if self._evaluating else {v.op.name: _is_finite(v) for v in floats}
             )
+        self._watch = None if self._evaluating else watch_of_graph()
+        if self._watch:
+            self._watch.begin(self._job, self._transport, self._metrics)
         self._job.events.subscribe(Event.BEFORE_SAVE, self._before_save)
 
     def _start(self, session: tf.Session) -> None:
@@ -85,8 +101,7 @@ class NanGuardHook(RowHook):
         if not self._in_session:
             return
         for name in sorted(self._non_finite_variables() - self._meant_to_be):
-            step = self._step()
-            raise NonFiniteError(name, step, checkpoint=self._checkpoint_before(step))
+            raise self._error(name, self._step())
 
     def _non_finite_variables(self) -> set[str]:
         return {name for name, ok in self._session.run(self._are_finite).items() if not ok}
@@ -98,25 +113,27 @@ class NanGuardHook(RowHook):
 
     def _raise_if_bad(self) -> None:
         row = self._bad_row
-        if row is None or self._raised:
+        if self._raised:
             return
-        self._raised = True
+        if row is None:
+            # The last step of a TPU's loop may spoil a weight, which no later loss then shows.
+            finding = self._watch.conclude() if self._watch and self._job.tpu else None
+            if finding and finding.step is not None:
+                raise self._error(next(iter(finding.names), "loss"), finding.step)
+            return
         name, value = next(
             (metric.name, float(row.values[column]))
             for metric in self._transport.metrics
             for column in (metric.column, metric.denominator)
             if column is not None and not math.isfinite(row.values[column])
         )
-        raise NonFiniteError(name, row.step, value, self._checkpoint_before(row.step))
+        raise self._error(name, row.step, value)
 
-    def _checkpoint_before(self, step: int) -> str | None:
-        for saved, path in sorted(
-            checkpoints_in(self._job.training.model_dir).items(), reverse=True
-        ):
-            with contextlib.suppress(tf.errors.OpError, IndexError):  # It is damaged or gone.
-                if saved < step and non_finite_variable(path, self._meant_to_be) is None:
-                    return path
-        return None
+    def _error(self, name: str, step: int, value: float = math.nan) -> NonFiniteError:
+        self._raised, finding = True, self._watch.conclude() if self._watch else None
+        began = min(step, finding.step or step) if finding else step
+        checkpoint = sound_checkpoint_before(self._job.training.model_dir, began, self._meant_to_be)
+        return NonFiniteError(name, step, value, checkpoint, finding)
 
 
 def _is_finite(variable: tf.Variable) -> tf.Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import tensorflow.compat.v1 as tf
 
@@ -65,6 +65,7 @@ class HostCallBuilder:
         self._counts: dict[str, Column] = {}
         self._pictures: dict[str, Picture] = {}
         self._transport: Transport | None = None
+        self._once_built: list[Callable[[], None]] = []
 
     def scalar(self, name: str, tensor: Any, *, reduce: str = "mean", window: str = "mean") -> None:
         """Reports one real or bool value for each step.
@@ -145,6 +146,8 @@ class HostCallBuilder:
             else:
                 packed = across_replicas(packed)
                 self._transport = FetchTransport(layout, train_op, summaries, packed)
+        for callback in self._once_built:
+            callback()
         return self._transport.host_call()
 
     def _leave_out_running_totals(self, job: Job) -> None:
@@ -214,3 +217,17 @@ def transport_of(builder: HostCallBuilder) -> Transport:
 def add_count(builder: HostCallBuilder, name: str, tensor: tf.Tensor) -> None:
     """Sends a number that is summed over the cores, and is in no record. See `Layout.counts`."""
     builder._counts[name] = Column(tensor, "sum")
+
+
+def is_built(builder: HostCallBuilder) -> bool:
+    return builder._transport is not None
+
+
+def when_built(builder: HostCallBuilder, callback: Callable[[], None]) -> None:
+    """Calls back now, or else at the end of `build`."""
+    callback() if is_built(builder) else builder._once_built.append(callback)
+
+
+def scalar_named(builder: HostCallBuilder, name: str) -> Any:
+    scalar = builder._scalars.get(name)
+    return None if scalar is None or scalar.denominator else scalar.column.value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any, Callable
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.session import Tap
@@ -27,7 +28,7 @@ class FetchTransport(Transport):
         super().__init__(layout, train_op, summaries, packed)
         self._fetches = [layout.combine(packed)] if packed else []
         self._row = self._fetches[0] if packed else None
-        self._receive_extra: Callable[[float], None] | None = None
+        self._extras: list[tuple[int, Callable[[int, np.ndarray], None]]] = []  # The last first.
         self._unclaimed_summaries = summaries if is_chief() else None
         self._summary_taps: list[Tap] = []
         self._training_runs: TrainingRuns | None = None
@@ -45,11 +46,10 @@ class FetchTransport(Transport):
             self._training_runs = TrainingRuns(self.train_op)
         self._make_request()
 
-    def carry(self, extra: tf.Tensor, receive: Callable[[float], None]) -> None:
-        """Sends a float64 behind each row, at far less cost than a fetch. Call it in `begin`."""
-        row = [] if self._row is None else [self._row]
-        self._fetches[:1] = [tf.concat([*row, extra[None]], axis=0)]
-        self._receive_extra = receive
+    def carry(self, extra: tf.Tensor, receive: Callable[[int, np.ndarray], None]) -> None:
+        """`extra` is float64, and costs far less than a fetch. Call it in `begin`."""
+        self._fetches[:1] = [tf.concat([*self._fetches[:1], extra], axis=0)]
+        self._extras.insert(0, (extra.shape.num_elements(), receive))
         self._make_request()
 
     def request(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
@@ -75,11 +75,11 @@ class FetchTransport(Transport):
     def _deliver(self, fetched: list[Any]) -> None:
         now = time.time()
         values = fetched[0] if self._fetches else NO_VALUES
-        if self._receive_extra is not None:
-            self._receive_extra(values.item(-1))
-            values = values[:-1]
         # With no train op to wait for, the step in the row raced with the update.
         step = self._read_step() if self.train_op is None else int(values.item(0))
+        for size, receive in self._extras:
+            receive(step, values[-size:])
+            values = values[:-size]
         row = Row(step, now, values)
         for receiver in self._receivers:
             receiver.on_row(row)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import threading
 import time
-from typing import Any
+from typing import Any, Callable
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.calls import TRAIN
@@ -46,12 +47,22 @@ class OutfeedTransport(Transport):
     def host_call(self) -> HostCall:
         return self._on_host, self._packed
 
+    def carry(self, extra: tf.Tensor, receive: Callable[[int, np.ndarray], None]) -> None:
+        """`extra` is float32, and arrives with a row for each core, on the outfeed's thread.
+
+        Call it once, inside the loop. It is too late once the host_call has been merged.
+        """
+        self._packed["extra"], self._receive_extra = extra, receive
+
     def _on_host(self, **packed: tf.Tensor) -> list[Tap]:
         """TPUEstimator calls this once. Its outfeed thread fetches the results at each step."""
         self._is_in_the_spec = True
         with tf.name_scope("tfhooks"):
-            row = self._layout.combine(packed)
+            extra, row = packed.pop("extra", None), self._layout.combine(packed)
             taps = [self.summaries.tap(row, packed)] if self.summaries and is_chief() else []
+            if extra is not None:
+                cores = tf.reshape(extra, [-1, self._packed["extra"].shape.num_elements()])
+                taps.append(Tap([row, cores], lambda f: self._receive_extra(int(f[0][0]), f[1])))
             return [*taps, Tap([row], self._queue_up)]
 
     def _queue_up(self, fetched: list[Any]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from typing import Any, Callable, NamedTuple
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.core.records import Row
@@ -42,6 +43,10 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def begin(self, job: Job) -> None:
         """Each hook calls this from its own `begin`, while the graph can still grow."""
+
+    @abc.abstractmethod
+    def carry(self, extra: tf.Tensor, receive: Callable[[int, np.ndarray], None]) -> None:
+        """Sends a vector with each row. `receive` gets the step and the vector before any hook."""
 
     def attach(self, receiver: Receiver, session: tf.Session, read_step: Callable[[], int]) -> bool:
         """Returns whether the receiver is the first, whose hook must run `request`'s fetches."""

@@ -16,7 +16,6 @@ from tfhooks.host_call.packing import sum_across_replicas
 from tfhooks.instrumentation.takeover import Takeover
 
 _BEFORE_UNSCALING = ("Cast", "CrossReplicaSum", "Identity", "Reshape")
-_BEFORE_THE_TEST = (*_BEFORE_UNSCALING, "AddN", "ConcatV2", "Mul", "RealDiv", "UnsortedSegmentSum")
 
 
 def gradient_norm(updates: Updates, takeover: Takeover, loss: tf.Tensor) -> tf.Tensor | None:
@@ -48,22 +47,6 @@ def gradient_norm(updates: Updates, takeover: Takeover, loss: tf.Tensor) -> tf.T
     context = tf.distribute.get_replica_context()
     norm = tf.global_norm([context.merge_call(sum_across_replicas, (each,)) for each in totals])
     return norm / copies if loss_reduction() == "mean" else norm
-
-
-def skips_overflows(updates: Updates, takeover: Takeover) -> bool:
-    """Whether the step tests its gradients for infinities, as dynamic loss scaling does.
-
-    The walk stops at a sum, since `clip_by_global_norm` tests the norm and skips nothing.
-    """
-
-    def users(op: tf.Operation) -> list[tf.Operation]:
-        return op.outputs[0].consumers() if op.type in _BEFORE_THE_TEST else []
-
-    gradients = [
-        _values(each) for *_, found in updates.gradients for each in found if each is not None
-    ]
-    after = reach([op for gradient in gradients for op in gradient.consumers()], users)
-    return any(op.type in ("IsFinite", "IsInf") and op in takeover.step_ops for op in after)
 
 
 def _gradients_of_weights(updates: Updates, takeover: Takeover) -> dict[str, dict[Any, Any]]:

@@ -13,7 +13,7 @@ from tfhooks.diagnosis.hook import RulesHook
 from tfhooks.diagnosis.kinds import rules_for
 from tfhooks.diagnosis.rule import Model
 from tfhooks.files import RECORDS_FILE
-from tfhooks.graph.gradients import Updates
+from tfhooks.graph.gradients import Updates, skips_overflows
 from tfhooks.graph.tensors import is_scalar
 from tfhooks.hooks.evaluation import with_whole_loss
 from tfhooks.hooks.logging import LoggingHook
@@ -23,7 +23,7 @@ from tfhooks.hooks.save_on_sigterm import SaveOnSigterm
 from tfhooks.host_call.builder import HostCallBuilder, add_count
 from tfhooks.host_call.merge import merge_host_calls, users_calls
 from tfhooks.instrumentation.batches import Batch, find_batch
-from tfhooks.instrumentation.gradient_norm import gradient_norm, skips_overflows
+from tfhooks.instrumentation.gradient_norm import gradient_norm
 from tfhooks.instrumentation.hooks import (
     CountingProgressBarHook,
     CountingThroughputHook,
@@ -72,10 +72,11 @@ def for_training(job: Job, call: Call, options: Options) -> Any:
     }
     tokens = options.tokens and _requested(job, options, token_counts, options.tokens, call.inputs)
     options.process.has_trained = True
-    rules = _rules(job, call, options)
+    takeover, metrics = Takeover(job, call.spec, options), HostCallBuilder()
+    rules = _rules(job, call, options, metrics=metrics, reported=takeover.reported)
     try:
         found = {name: value for name, value in scalars.items() if value is not None}
-        return _with_rows(Takeover(job, call.spec, options), call, found, tokens, rules)
+        return _with_rows(takeover, metrics, call, found, tokens, rules)
     except Exception as error:  # A model_fn that works without tfhooks must also work with it.
         job.once.warn(
             "Only the Estimator's own loss and the rate are reported, from each run of the "
@@ -91,9 +92,9 @@ def for_training(job: Job, call: Call, options: Options) -> Any:
         return call.spec._replace(training_hooks=(*call.spec.training_hooks, *hooks))
 
 
-def _rules(job: Job, call: Call, options: Options) -> RulesHook:
+def _rules(job: Job, call: Call, options: Options, **more: Any) -> RulesHook:
     rules = rules_for(options.rules, options.ignore, options.process.once)
-    return RulesHook(rules, Model(call.spec, call.inputs, call.updates, job))
+    return RulesHook(rules, Model(call.spec, call.inputs, call.updates, job, **more))
 
 
 def _with_own_records(call: Call, options: Options) -> Options:
@@ -118,7 +119,12 @@ def _requested(
 
 
 def _with_rows(
-    takeover: Takeover, call: Call, scalars: dict[str, Any], tokens: Any, rules: RulesHook
+    takeover: Takeover,
+    metrics: HostCallBuilder,
+    call: Call,
+    scalars: dict[str, Any],
+    tokens: Any,
+    rules: RulesHook,
 ) -> Any:
     job, spec, options = takeover.job, call.spec, takeover.options
     if takeover.on_tpu and job.tpu is None:
@@ -126,7 +132,6 @@ def _with_rows(
     chief_hooks = take_over_logging(getattr(spec, "training_chief_hooks", ()), takeover)
     hooks = take_over_logging(spec.training_hooks, takeover)
 
-    metrics = HostCallBuilder()
     loss = spec.loss if is_scalar(spec.loss) else tf.reduce_mean(spec.loss)
     loss_name = takeover.claim(
         "mean_loss" if "loss" in takeover.reported else "loss", loss, "logged"
@@ -194,7 +199,7 @@ def _add_defaults(
         add(name, rate, "tfhooks", reduce="first", window="last")
     if takeover.options.grad_norm:
         norm = gradient_norm(call.updates, takeover, call.spec.loss)
-        if norm is not None and skips_overflows(call.updates, takeover):
+        if norm is not None and skips_overflows(call.updates, takeover.step_ops):
             takeover.job.once.explain("grad_norm leaves out the steps that loss scaling skips.")
             counts = tf.is_finite(norm)
             name = takeover.claim("grad_norm", norm, "tfhooks")

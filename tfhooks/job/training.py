@@ -15,7 +15,7 @@ import tensorflow.compat.v1 as tf
 from tfhooks.checkpoints import checkpoints_in, fingerprint, step_in_name
 from tfhooks.core.budget import TimeBudget
 from tfhooks.core.cluster import is_chief
-from tfhooks.core.log import Once, logger
+from tfhooks.core.log import Once, logger, unrepeated
 from tfhooks.core.records import Record, Values
 from tfhooks.files import OUR_FOLDER, absolute, exists, free_name, move, names_in, read_bytes
 from tfhooks.job.resume_file import ResumeFile
@@ -276,7 +276,7 @@ def repeat_findings() -> None:
             count = f"{len(findings)} finding{'s' * (len(findings) > 1)}"
             kinds = ", ".join(dict.fromkeys(each.kind for each in findings))
             heading = f'{count} about the model in "{training.model_dir}" ({kinds}):'
-            logger.warning("%s", "\n".join([heading, *map(str, findings)]))
+            unrepeated.warning("%s", "\n".join([heading, *map(str, findings)]))
 
 
 def forget_trainings() -> None:
