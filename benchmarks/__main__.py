@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-HELPERS = {"bert_job", "bert_race", "harness"}
+HELPERS = {"bert_job", "bert_race", "every_op", "harness"}
 
 
 def main() -> int:

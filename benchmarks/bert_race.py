@@ -9,6 +9,7 @@ import random
 import subprocess
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -34,6 +35,16 @@ SIMULATED = [*RUN, "--simulate-tpu=8", JOB, "1", "--use_tpu", "--tpu_name=any"]
 SIMULATED += [f"--iterations_per_loop={STEPS}"]
 
 
+class Measured(NamedTuple):
+    """By contender: microseconds a step in each round; median seconds to start, and peak MiB."""
+
+    times: dict[str, np.ndarray]
+    cpu_times: dict[str, np.ndarray]
+    starts: dict[str, float]
+    cpu_starts: dict[str, float]
+    peaks: dict[str, float]
+
+
 def race_berts(
     folder: str,
     contenders: dict[str, list[str]],
@@ -41,12 +52,13 @@ def race_berts(
     batch: int,
     copies: int = COPIES,
     rounds: int = ROUNDS,
-) -> tuple[dict[str, np.ndarray], dict[str, float]]:
-    """Each contender's microseconds a step in each round, and its median seconds to start."""
+    config: dict[str, int] = CONFIG,
+) -> Measured:
     python = os.environ["BERT_PYTHON"]  # With TensorFlow 1.15, bert-tensorflow and tfhooks.
-    _write_data(folder)
-    starts: dict[str, list[float]] = {name: [] for name in contenders}
-    times = {name: np.zeros(rounds + 1) for name in contenders}
+    _write_data(folder, config)
+    starts: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
+    times = {name: np.zeros([2, rounds + 1]) for name in contenders}
+    peaks: dict[str, dict[int, float]] = {name: {} for name in contenders}
     with contextlib.ExitStack() as stack:
         log, jobs = stack.enter_context(open(f"{folder}/log", "w")), []
         for copy in range(copies):
@@ -56,20 +68,26 @@ def race_berts(
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
                 began_at = time.perf_counter()
                 job = stack.enter_context(subprocess.Popen(command, cwd=folder, text=True, **pipes))
-                assert job.stdout.readline(), Path(log.name).read_text()
-                starts[name].append(time.perf_counter() - began_at)
+                line = job.stdout.readline()
+                assert line, Path(log.name).read_text()
+                starts[name].append((time.perf_counter() - began_at, float(line.split()[1])))
                 jobs.append((name, job))
         for number in range(rounds + 1):  # The first warms up.
             random.Random(number).shuffle(jobs)
             for name, job in jobs:
                 print(file=job.stdin, flush=True)
-                times[name][number] += float(job.stdout.readline()) / (STEPS * copies) * 1e6
+                *secs, peaks[name][job.pid] = map(float, job.stdout.readline().split())
+                times[name][:, number] += np.array(secs) / (STEPS * copies) * 1e6
     assert "loss" in tfhooks.read_records(f"{folder}/ours-0")[-1].values
-    return {n: t[1:] for n, t in times.items()}, {n: np.median(s) for n, s in starts.items()}
+    return Measured(
+        *({name: each[clock, 1:] for name, each in times.items()} for clock in (0, 1)),
+        *({n: np.median(each, axis=0)[clock] for n, each in starts.items()} for clock in (0, 1)),
+        {name: np.median(list(each.values())) / 1024 for name, each in peaks.items()},
+    )
 
 
-def _write_data(folder: str) -> None:
-    Path(folder, "config.json").write_text(json.dumps(CONFIG))
+def _write_data(folder: str, config: dict[str, int]) -> None:
+    Path(folder, "config.json").write_text(json.dumps(config))
     draw = np.random.RandomState(0).randint
     with tf.io.TFRecordWriter(f"{folder}/data.tfrecord") as file:
         for _ in range(1000):

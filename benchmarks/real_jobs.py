@@ -38,7 +38,7 @@ def every_step_to_tensorboard(folder: str) -> list[Result]:
 
 
 def bert(folder: str) -> list[Result]:
-    times, starts = race_berts(folder, {"none": PLAIN, "ours": WATCHED}, batch=8)
+    times, _, starts, *_ = race_berts(folder, {"none": PLAIN, "ours": WATCHED}, batch=8)
     added = starts["ours"] - starts["none"]
     start = f"{added:+.2f} s, to {starts['none']:.1f} s"
     return [
@@ -69,7 +69,7 @@ def transformer_example(folder: str) -> list[Result]:
 
 
 def simulated_bert(folder: str) -> list[Result]:
-    times, starts = race_berts(
+    times, _, starts, *_ = race_berts(
         folder, {"none": PLAIN, "ours": SIMULATED}, batch=32, copies=2, rounds=12
     )
     ratio, low, high = estimate(np.divide, times["ours"], times["none"])

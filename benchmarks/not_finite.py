@@ -1,0 +1,74 @@
+"""What unedited BERT pays, while it is healthy, for being told where a NaN began."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from benchmarks.bert_race import CONFIG, JOB, PLAIN, RUN, STEPS, WATCHED, Measured, race_berts
+from benchmarks.harness import Result, show, slower
+
+OFF = [*RUN, "--ignore=not_finite"]
+WITHOUT = [*OFF, JOB, str(STEPS)]
+EVERY_OP = [*OFF, "--rule=every_op:EveryOp", JOB, str(STEPS)]
+# BERT-Small. In the tiny one, nearly all memory is TensorFlow's own.
+SMALL = {
+    **CONFIG,
+    "vocab_size": 30522,
+    "hidden_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "intermediate_size": 2048,
+}
+
+
+def step_and_start(folder: str) -> list[Result]:
+    contenders = {"none": PLAIN, "ours": WATCHED, "without": WITHOUT}
+    measured = race_berts(folder, contenders, batch=8, copies=4, rounds=60)
+    assert "switched off" not in Path(folder, "log").read_text()
+    return [
+        *_costs("tfhooks run", measured, "ours"),
+        *_costs("with --ignore not_finite", measured, "without"),
+    ]
+
+
+def every_op(folder: str) -> list[Result]:
+    measured = race_berts(folder, {"none": PLAIN, "ours": EVERY_OP}, batch=8, copies=1, rounds=20)
+    assert "switched off" not in Path(folder, "log").read_text()
+    return _costs("checking every op at every step", measured, "ours")
+
+
+def peak_memory(folder: str) -> list[Result]:
+    """With the small batch the weights take most of it, and with the large one the activations."""
+    results = []
+    for batch in (2, 96):
+        own = Path(folder, str(batch))
+        own.mkdir()
+        contenders = {"none": [JOB, "2"], "ours": [*RUN, JOB, "2"]}
+        peaks = race_berts(
+            str(own), contenders, batch=batch, copies=1, rounds=1, config=SMALL
+        ).peaks
+        work = f"tfhooks run: the peak memory of BERT-Small, with a batch of {batch}"
+        results.append(_more(work, peaks, "ours", "{:,.0f} MiB", 5))
+    return results
+
+
+def _costs(work: str, measured: Measured, name: str) -> list[Result]:
+    results = [_more(f"{work}: the peak memory", measured.peaks, name, "{:,.0f} MiB", 5)]
+    for clock, times, starts in [
+        ("wall", measured.times, measured.starts),
+        ("CPU", measured.cpu_times, measured.cpu_starts),
+    ]:
+        pair = {"none": times["none"], "ours": times[name]}
+        results.append(slower(f"{work}: a step, {clock} time", "python", pair, target=2))
+        results.append(_more(f"{work}: the start, {clock} time", starts, name, "{:.1f} s", 10))
+    return results
+
+
+def _more(work: str, figures: dict[str, float], name: str, form: str, target: float) -> Result:
+    share = 100 * (figures[name] / figures["none"] - 1)
+    result = f"{share:+.1f}%, to {form.format(figures['none'])}"
+    return Result(work, "python", result, f"{target}%", share < target)
+
+
+if __name__ == "__main__":
+    show([step_and_start, every_op, peak_memory])
