@@ -18,8 +18,9 @@ from tests.diagnosis.planted import (
     train,
     watched,
 )
+from tests.support.clusters import run_cluster
 from tests.support.python import run_python
-from tests.support.versions import IS_TF1
+from tests.support.versions import IS_TF1, LOST_ESTIMATOR
 from tfhooks.check.computation import Computation
 from tfhooks.check.xla import find_problems
 from tfhooks.job.training import forget_trainings
@@ -325,3 +326,15 @@ def test_the_manual_begins_with_the_command_and_its_real_output(tmp_path):
     (tmp_path / "boxes.py").write_text(script)
     printed = run_python("-m", *command.split(), cwd=tmp_path, expect=1).stderr
     assert " ".join(shown.split()) in " ".join(printed.split())
+
+
+@pytest.mark.skipif(LOST_ESTIMATOR, reason="TensorFlow has removed Estimator's coordinator")
+@pytest.mark.parametrize(
+    ("kind", "other"), [("parameter_server", "ps"), ("multi_worker", "worker")]
+)
+def test_in_a_cluster_the_worker_that_made_it_names_the_line(kind, other, tmp_path):
+    job = Path(__file__).with_name("cluster_job.py")
+    tasks = run_cluster(job, {"chief": 1, other: 1}, kind, tmp_path, timeout_secs=60)
+    output = "".join(task.output for task in tasks.values())
+    assert re.search(r"cluster_job\.py:\d+: .* in the gradient of Sqrt: SqrtGrad gave inf", output)
+    assert "switched off" not in output
