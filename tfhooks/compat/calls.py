@@ -41,12 +41,15 @@ class Caller(NamedTuple):
 
 def find_caller() -> Caller:
     calls = tensorflow_calls()
-    session = calls.pop(0)[1]["self"] if calls and calls[0][0] == "create" else None
+    creating = calls.pop(0)[1] if calls and calls[0][0] == "create" else {}
+    session = creating.get("self")
     name, variables = calls[0] if calls else ("", {})
     if session is None:
         own = variables if name == "model_fn" else {}
         return Caller(own.get("self"), own.get("mode"), None, {})
     facts = {"hooks": tuple(session._hooks), "is_nested": "in_session" in dict(calls)}
+    scaffold = getattr(creating["session_creator"], "_scaffold", None)
+    facts["has_init_fn"] = getattr(scaffold, "init_fn", None) is not None
     if name not in (TRAIN, EVAL, PREDICT):
         return Caller(None, None, session, facts)
     estimator = variables["self"]
@@ -55,6 +58,8 @@ def find_caller() -> Caller:
     if name == EVAL:
         facts.update(results=variables["eval_dict"], checkpoint=variables["checkpoint_path"])
         facts["evaluation_name"] = variables["output_dir"][len(estimator.eval_dir()) + 1 :]
+    if name == PREDICT:
+        facts["checkpoint"] = variables["checkpoint_path"]
     return Caller(estimator, name, session, facts)
 
 

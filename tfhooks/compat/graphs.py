@@ -23,6 +23,7 @@ autograph.CONVERSION_RULES = (
     autograph.DoNotConvert("tfhooks.host_call"),
     autograph.DoNotConvert("tfhooks.graph"),
     autograph.DoNotConvert("tfhooks.diagnosis"),
+    autograph.DoNotConvert("tfhooks.compat.loading"),
     *autograph.CONVERSION_RULES,
 )
 
@@ -182,6 +183,11 @@ def replicas_by_place(metadata: tf.NodeDef, cores_per_host: int) -> dict[tuple[i
 def recorded_shapes(node: tf.NodeDef) -> Any:
     """The shapes of a node's outputs as they were known when the graph was built, if saved."""
     return node.attr["_output_shapes"].list.shape if "_output_shapes" in node.attr else ()
+
+
+def has_gradient_override(op: tf.Operation) -> bool:
+    """Whether `gradient_override_map` has given this op another gradient."""
+    return "_gradient_op_type" in op.node_def.attr
 
 
 def is_outside_compiled(node: tf.NodeDef) -> bool:

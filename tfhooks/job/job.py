@@ -43,7 +43,8 @@ class Job:
         hooks: All hooks of the session.
         spec: The `EstimatorSpec` of a training.
         results: The tensors of an evaluation's results.
-        checkpoint: The one that an evaluation restores, if any.
+        checkpoint: The one that an evaluation or a prediction restores, if any.
+        has_init_fn: Whether its `Scaffold` has one, which may set any variable.
         evaluation_name: The `name` that `evaluate` was given.
         is_nested: Whether another session waits for this one.
     """
@@ -61,6 +62,7 @@ class Job:
     spec: Any = None
     results: Mapping[str, tf.Tensor] = dataclasses.field(default_factory=dict)
     checkpoint: str | None = None
+    has_init_fn: bool = False
     evaluation_name: str = ""
     is_nested: bool = False
     _loop_length: tf.Tensor | None = None

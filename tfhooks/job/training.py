@@ -48,6 +48,7 @@ class Training:
         self.model_dir, self.once, self.budget = model_dir, Once(), TimeBudget()
         self.resume = ResumeFile(model_dir, self.once)
         self.run = RunFile(model_dir, self.budget)
+        self.memory_by_round: list[int] = []  # The process's bytes as the last rounds began.
         self._is_new = False  # Whether this process began the model, and has gone straight on.
         self._step = 0  # The newest step that was trained or recorded.
         self._went_on_from: int | None = None
