@@ -43,7 +43,7 @@ setup(
     packages=find_packages(include=["tfhooks", "tfhooks.*"]),
     package_data={"tfhooks": ["py.typed"]},
     python_requires=">=3.7",
-    install_requires=["numpy", "tabulate", "tqdm>=4.60", *tensorflow_requirements()],
+    install_requires=["numpy", "psutil", "tabulate", "tqdm>=4.60", *tensorflow_requirements()],
     extras_require={
         "gcs": ["google-cloud-storage"],
         "mlflow": ["mlflow-skinny", "alembic", "sqlalchemy"],  # Its default store is SQLite.

@@ -277,7 +277,7 @@ def test_every_evaluation_is_a_record_at_its_checkpoints_step(tmp_path):
     results = [estimator.evaluate(batches, steps=n, name=name) for n, name in [(1, None), (2, "b")]]
 
     assert records[-2:] == [
-        (3, {"eval/loss": results[0]["loss"]}),
-        (3, {"eval/b/loss": results[1]["loss"]}),
+        (3, {"eval/loss": results[0]["loss"], "eval/examples": 24}),
+        (3, {"eval/b/loss": results[1]["loss"], "eval/b/examples": 48}),
     ]
     assert tfhooks.read_records(tmp_path)[-1].values["eval/b/loss"] == results[1]["loss"]

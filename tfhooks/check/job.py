@@ -11,6 +11,7 @@ from tfhooks.check.computation import Computation
 from tfhooks.check.divergence import unshared_updates
 from tfhooks.check.hooks import HookInspection
 from tfhooks.check.inspection import SUMMARY_FIX, Inspection, has_broadcast_input
+from tfhooks.check.learning import Review
 from tfhooks.check.memory import too_large
 from tfhooks.check.xla import Problem, find_problems
 from tfhooks.compat.calls import TRAIN
@@ -62,11 +63,11 @@ _MEANINGS = [
 
 
 def find_faults(call: Call, hooks: HookInspection, device: Device | None) -> list[Finding]:
-    """What would fail on a TPU, by line. An error that a CPU would also have is raised."""
-    inspection = Inspection(call, hooks)
+    """What would fail on a TPU or not learn, by line. An error that a CPU also has is raised."""
+    inspection, review = Inspection(call, hooks), Review(call)
     findings = inspection.findings
     try:
-        with model_fn_wrapped(call.estimator, inspection.wrap):
+        with model_fn_wrapped(call.estimator, lambda fn: inspection.wrap(review.wrap(fn))):
             graph = build_graph(call.estimator, inspection.input_fn(), call.mode)
     except Exception as error:
         findings.append(_build_failure(call, error))
@@ -76,6 +77,7 @@ def find_faults(call: Call, hooks: HookInspection, device: Device | None) -> lis
         findings += too_large(call, graph, device) if call.mode == TRAIN else []
         if call.mode == TRAIN and call.cores > 1:
             findings += _unshared_gradients(computation, has_broadcast_input(call))
+        findings += review.findings(graph)
     return sorted(findings, key=lambda finding: finding.place or ("", 0))
 
 

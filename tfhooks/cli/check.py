@@ -52,13 +52,15 @@ def _conclude(done: Examination[Findings], cores: int) -> int:
         where = "" if mode == TRAIN else f"In {MODE_NAMES[mode]}: "
         print(dataclasses.replace(finding, problem=where + finding.problem), end="\n\n")
 
-    if findings:
-        print(f"{len(findings)} problem{'s' * (len(findings) > 1)} would show on a TPU.")
+    faults = sum(finding.kind == "fails_on_tpu" for finding in findings)
+    if faults:
+        print(f"{faults} problem{'s' * (faults > 1)} would show on a TPU.")
     else:
         *others, last = (MODE_NAMES[mode] for mode in checked)
         steps = f"{', '.join(others)} and {last} steps build" if others else f"{last} step builds"
         compiles = f", and compile{'s' * (not others)}" if can_compile() else ""
-        print(f"No problem found: the {steps} for {cores} cores{compiles}.")
+        verdict = "No problem with the TPU" if findings else "No problem found"
+        print(f"{verdict}: the {steps} for {cores} cores{compiles}.")
     if not can_compile():
         print(
             "Skipped: compiling, which this build of TensorFlow cannot do on a CPU. Each op has "
@@ -68,7 +70,7 @@ def _conclude(done: Examination[Findings], cores: int) -> int:
     if done.cut_short and len(done.results) < len(MODE_NAMES):
         missing = " or ".join(word for mode, word in MODE_NAMES.items() if mode not in done.results)
         print(f"Skipped: any later {missing}, because {done.cut_short}.")
-    return int(bool(findings))
+    return int(bool(faults))
 
 
 def _require_tpu(call: Call) -> None:

@@ -21,6 +21,7 @@ class RulesHook(tf.train.SessionRunHook):
         # Until a session has been created, it is not known which model a finding is about.
         self._waiting: list[Finding] | None = []
         self._rules: list[Rule] = []
+        self._in_each_run: list[Rule] = []
         self._fetchable: set[int] = set()
         for kind in kinds:
             try:
@@ -30,6 +31,12 @@ class RulesHook(tf.train.SessionRunHook):
             except Exception as error:
                 self._warn(kind.kind, error)
         self._call_all("look", model)
+        self._in_each_run = [rule for rule in self._rules if _acts_in_runs(rule)]
+
+    @property
+    def active(self) -> list[Rule]:
+        """The rules that have not been switched off."""
+        return self._rules
 
     def begin(self) -> None:
         ending = contextlib.ExitStack()
@@ -45,7 +52,7 @@ class RulesHook(tf.train.SessionRunHook):
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
         fetches = {}
-        for rule in self._rules:
+        for rule in self._in_each_run:
             try:
                 request = rule.before_run(run_context)
                 if request is not None and request.fetches is not None:
@@ -59,8 +66,8 @@ class RulesHook(tf.train.SessionRunHook):
         self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues
     ) -> None:
         results = run_values.results or {}
-        for rule in self._rules:
-            self._call(
+        for rule in self._in_each_run:
+            self.call(
                 rule, "after_run", run_context, run_values._replace(results=results.get(id(rule)))
             )
 
@@ -90,16 +97,18 @@ class RulesHook(tf.train.SessionRunHook):
 
     def _call_all(self, method: str, *arguments: Any) -> None:
         for rule in self._rules:
-            self._call(rule, method, *arguments)
+            self.call(rule, method, *arguments)
 
-    def _call(self, rule: Rule, method: str, *arguments: Any) -> None:
+    def call(self, rule: Rule, method: str, *arguments: Any) -> Any:
+        """The result of a rule's method. If that raises, the rule is switched off."""
         try:
-            getattr(rule, method)(*arguments)
+            return getattr(rule, method)(*arguments)
         except Exception as error:
             self._switch_off(rule, error)
 
     def _switch_off(self, rule: Rule, error: Exception) -> None:
         self._rules = [each for each in self._rules if each is not rule]
+        self._in_each_run = [each for each in self._in_each_run if each is not rule]
         self._warn(rule.kind, error)
 
     def _warn(self, kind: str, error: Exception) -> None:
@@ -108,3 +117,8 @@ class RulesHook(tf.train.SessionRunHook):
             f"{type(error).__name__}: {error}",
             topic=f"rule/{kind}",
         )
+
+
+def _acts_in_runs(rule: Rule) -> bool:
+    kind = type(rule)
+    return kind.before_run is not Rule.before_run or kind.after_run is not Rule.after_run

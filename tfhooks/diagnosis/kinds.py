@@ -5,10 +5,39 @@ from __future__ import annotations
 from typing import Any, Collection, Sequence
 
 from tfhooks.core.log import Once
+from tfhooks.diagnosis.checkpoints import UntrainedEvaluation, WeightsNotLoaded
+from tfhooks.diagnosis.evaluations import EmptyEvaluation
+from tfhooks.diagnosis.gradients import NoGradient
+from tfhooks.diagnosis.labels import LabelOutOfRange, OrderedLabels
+from tfhooks.diagnosis.losses import LossBroadcasts, SoftmaxTwice
+from tfhooks.diagnosis.memory import MemoryGrows
+from tfhooks.diagnosis.moving_statistics import UpdatesNotRun
 from tfhooks.diagnosis.not_finite.rule import NotFinite
+from tfhooks.diagnosis.repeats import RepeatedInput
 from tfhooks.diagnosis.rule import Rule
+from tfhooks.diagnosis.training_mode import TrainingModeEvaluation
+from tfhooks.diagnosis.updates import WeightsUnchanged
 
-BUILT_IN: tuple[type[Rule], ...] = (NotFinite,)
+# These need no session, so `tfhooks check` has them too.
+FROM_A_GRAPH: tuple[type[Rule], ...] = (
+    WeightsNotLoaded,
+    TrainingModeEvaluation,
+    NoGradient,
+    UpdatesNotRun,
+    SoftmaxTwice,
+    LossBroadcasts,
+)
+BUILT_IN: tuple[type[Rule], ...] = (
+    NotFinite,
+    *FROM_A_GRAPH,
+    UntrainedEvaluation,
+    EmptyEvaluation,
+    WeightsUnchanged,
+    LabelOutOfRange,
+    RepeatedInput,
+    OrderedLabels,
+    MemoryGrows,
+)
 
 
 def check_rule(rule: Any) -> None:

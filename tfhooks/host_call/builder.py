@@ -214,9 +214,9 @@ def transport_of(builder: HostCallBuilder) -> Transport:
     return builder._transport
 
 
-def add_count(builder: HostCallBuilder, name: str, tensor: tf.Tensor) -> None:
-    """Sends a number that is summed over the cores, and is in no record. See `Layout.counts`."""
-    builder._counts[name] = Column(tensor, "sum")
+def add_count(builder: HostCallBuilder, name: str, tensor: Any, reduce: str = "sum") -> None:
+    """Sends a number that is combined over the cores, and is in no record. See `Layout.counts`."""
+    builder._counts[name] = Column(tensor, reduce)
 
 
 def is_built(builder: HostCallBuilder) -> bool:

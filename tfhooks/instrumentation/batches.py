@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
+from tfhooks.graph.ancestors import needed_by
 from tfhooks.graph.batch import find_batch_size
 from tfhooks.job.job import Job
 
@@ -20,7 +22,23 @@ class Batch(NamedTuple):
     tensor: tf.Tensor | None = None
 
 
-def find_batch(job: Job, inputs: Any) -> Batch:
+def evaluated_batch(job: Job, inputs: Any, loss: Any) -> Batch:
+    """The batch of an evaluation, where the inputs that its loss reads leave no doubt about it."""
+    with contextlib.suppress(Exception):  # A model_fn that works without tfhooks must still work.
+        ops = needed_by([loss])
+        # To count a batch that nothing else reads would make the evaluation read it.
+        used = [each for each in inputs.values() if _first_op(each) in ops]
+        if used:
+            batch = find_batch(job, used, quietly=True)
+            return batch if batch.tensor is None or _copies(job)[0] == 1 else Batch()
+    return Batch()
+
+
+def _first_op(value: Any) -> tf.Operation | None:
+    return getattr(tf.nest.flatten(value, expand_composites=True)[0], "op", None)
+
+
+def find_batch(job: Job, inputs: Any, *, quietly: bool = False) -> Batch:
     """Finds the batch in the features and labels, and logs where it came from or that it failed."""
     tensors = [each for each in tf.nest.flatten(inputs) if isinstance(each, _TENSORS)]
     tensors = [each for each in tensors if each.shape.ndims]
@@ -34,8 +52,13 @@ def find_batch(job: Job, inputs: Any) -> Batch:
         graph_def, [] if varying else shapes, told=job.global_batch, copies=copies
     )
     if varying:
-        job.once.explain("Examples are counted at each step, along the first axis of the input.")
+        if not quietly:
+            job.once.explain(
+                "Examples are counted at each step, along the first axis of the input."
+            )
         return Batch(tensor=_count(varying, found.size // copies if found else None))
+    if quietly:
+        return Batch(found.size if found else None)
     if not found:
         job.once.warn(
             f"examples_per_sec is left out: inputs of the shapes {shapes} do not show one batch "

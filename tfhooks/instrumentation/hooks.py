@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
-from typing import Collection, Iterator
+from typing import Any, Collection, Iterator
 
 import tensorflow.compat.v1 as tf
 
@@ -143,11 +144,12 @@ class RunBudgetHook(TimeBudgetHook):
 class EvaluationRecordHook(BatchCounter):
     """Writes the scalars that `evaluate` returns. To fetch them again might repeat side effects."""
 
-    def __init__(self, options: Options) -> None:
-        self._given_writers = options.writers
+    def __init__(self, options: Options, batch: Batch) -> None:
+        self._given_writers, self._batch = options.writers, batch
 
     def begin(self) -> None:
-        job = current_job()
+        self._job = job = current_job()
+        self._examples = 0.0  # It is NaN once the size of a batch has been in doubt.
         if job.checkpoint is None:  # These weights are a new model's, before its first step.
             job.training.start()
         writers = job.training.writers_for(self._given_writers)
@@ -159,16 +161,31 @@ class EvaluationRecordHook(BatchCounter):
             job.events.during(_written_afterwards(job.training, is_training=False))
         job.events.during(self._recording(job, writers))
 
+    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
+        self._run_length = self._job.run_length_reader(session)
+
+    def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
+        self._passes = self._run_length()
+        return None if self._batch.tensor is None else tf.train.SessionRunArgs(self._batch.tensor)
+
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
+        super().after_run(run_context, run_values)
+        size = (self._batch.size or -1) if self._batch.tensor is None else int(run_values.results)
+        self._examples = self._examples + size * self._passes if size >= 0 else math.nan
+
     @contextlib.contextmanager
     def _recording(self, job: Job, writers: list[Writer]) -> Iterator[None]:
-        yield
+        try:
+            yield
+        finally:
+            self._run_length = lambda: 1  # The reader holds the session.
         results = job.final_results
-        if results is not None and not self.has_read:
-            job.once.warn("An evaluation read no example, so its numbers are left out.")
-        elif results is not None:
+        if results is not None and self.has_read:
             step = int(results["global_step"])
             prefix = f"{job.evaluation_name}/" if job.evaluation_name else ""
             numbers = true_scalars(job.estimator, results, job.evaluation_name)
+            if self._examples > 0:
+                numbers.setdefault("examples", self._examples)
             values = {eval_name(prefix + name): value for name, value in numbers.items()}
             job.training.bring_in_step(writers)
             job.training.reached(step)

@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.estimator import is_tpu_spec, loss_reduction, with_tpu_spec_fields
 from tfhooks.core.log import stderr_is_a_terminal
+from tfhooks.diagnosis.checkpoints import WeightSourcesHook
 from tfhooks.diagnosis.hook import RulesHook
 from tfhooks.diagnosis.kinds import rules_for
 from tfhooks.diagnosis.rule import Model
@@ -19,10 +20,11 @@ from tfhooks.hooks.evaluation import with_whole_loss
 from tfhooks.hooks.logging import LoggingHook
 from tfhooks.hooks.nan_guard import NanGuardHook
 from tfhooks.hooks.progress_bar import ProgressBarHook
+from tfhooks.hooks.rule_rows import RuleRowsHook
 from tfhooks.hooks.save_on_sigterm import SaveOnSigterm
 from tfhooks.host_call.builder import HostCallBuilder, add_count
 from tfhooks.host_call.merge import merge_host_calls, users_calls
-from tfhooks.instrumentation.batches import Batch, find_batch
+from tfhooks.instrumentation.batches import Batch, evaluated_batch, find_batch
 from tfhooks.instrumentation.gradient_norm import gradient_norm
 from tfhooks.instrumentation.hooks import (
     CountingProgressBarHook,
@@ -60,8 +62,17 @@ class Call(NamedTuple):
 
 def for_evaluation(job: Job, call: Call, options: Options) -> Any:
     options = _with_own_records(call, options)
-    hooks = (*call.spec.evaluation_hooks, EvaluationRecordHook(options), _rules(job, call, options))
+    record = EvaluationRecordHook(options, evaluated_batch(job, call.inputs, call.spec.loss))
+    hooks = (*call.spec.evaluation_hooks, record, _rules(job, call, options))
     return with_whole_loss(call.spec._replace(evaluation_hooks=hooks))
+
+
+def for_prediction(job: Job, call: Call, options: Options) -> Any:
+    """A prediction is watched only if it may have no weights to restore."""
+    if tf.train.latest_checkpoint(call.config.model_dir):
+        return call.spec
+    hooks = (*call.spec.prediction_hooks, _rules(job, call, options))
+    return call.spec._replace(prediction_hooks=hooks)
 
 
 def for_training(job: Job, call: Call, options: Options) -> Any:
@@ -145,7 +156,10 @@ def _with_rows(
         hooks += chief_hooks
     if call.config is not None:
         hooks = take_over_summaries(hooks, call.config, takeover)
-    _add_defaults(metrics, takeover, call, tokens, on_console)
+    rates = _if_possible(takeover, "Learning rates", learning_rates, call.updates, takeover)
+    _add_defaults(metrics, takeover, call, tokens, rates, on_console)
+    model = Model(spec, call.inputs, call.updates, job)
+    rule_rows = RuleRowsHook(metrics, rules, model, list(rates.values()))
     batch = Batch() if options.batch_size else find_batch(job, list(call.inputs.values()))
     if batch.tensor is not None:
         add_count(metrics, "examples", batch.tensor)
@@ -157,7 +171,9 @@ def _with_rows(
         CountingThroughputHook(metrics, batch, options, set(takeover.reported)),
         RunBudgetHook(metrics, options),
         *takeover.hooks,
+        WeightSourcesHook(),
         rules,
+        *[rule_rows] * rule_rows.is_needed,
     ]
     if options.nan_guard:
         hooks.append(NanGuardHook(metrics))
@@ -175,7 +191,12 @@ def _with_rows(
 
 
 def _add_defaults(
-    metrics: HostCallBuilder, takeover: Takeover, call: Call, tokens: Any, on_console: set[str]
+    metrics: HostCallBuilder,
+    takeover: Takeover,
+    call: Call,
+    tokens: Any,
+    rates: Mapping[str, Any],
+    on_console: set[str],
 ) -> None:
     """The values that have no name from the user. They come last, so that they displace none."""
 
@@ -193,9 +214,7 @@ def _add_defaults(
         takeover, "Keras's metrics", keras_ratios, call.spec, takeover
     ).items():
         metrics.ratio(takeover.claim(name, terms, "keras"), *terms)
-    for name, rate in _if_possible(
-        takeover, "Learning rates", learning_rates, call.updates, takeover
-    ).items():
+    for name, rate in rates.items():
         add(name, rate, "tfhooks", reduce="first", window="last")
     if takeover.options.grad_norm:
         norm = gradient_norm(call.updates, takeover, call.spec.loss)

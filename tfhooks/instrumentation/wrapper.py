@@ -6,12 +6,13 @@ import functools
 import threading
 from typing import Any, Mapping, Sequence
 
-from tfhooks.compat.calls import EVAL, TRAIN
+from tfhooks.compat.calls import EVAL, PREDICT, TRAIN
 from tfhooks.compat.estimator import ModelFn, argument_names, is_training_spec, with_arguments_of
+from tfhooks.compat.loading import noting_loads, with_loads_noted
 from tfhooks.diagnosis.rule import Rule
 from tfhooks.graph.gradients import Updates
 from tfhooks.instrumentation.options import Options
-from tfhooks.instrumentation.report import Call, for_evaluation, for_training
+from tfhooks.instrumentation.report import Call, for_evaluation, for_prediction, for_training
 from tfhooks.instrumentation.values import by_name
 from tfhooks.job.job import current_job
 from tfhooks.job.training import training_in
@@ -46,8 +47,8 @@ def instrument(
 
     The scalars of its stock `LoggingTensorHook`s, summaries and host_call go to the writers as
     well, on a TPU too. What cannot leave a TPU is left out, with a warning. All records and a
-    `run.json` are also kept in `model_dir`, for `tfhooks report`. Prediction is untouched, and a
-    `model_fn` that is instrumented twice reports once.
+    `run.json` are also kept in `model_dir`, for `tfhooks report`. Predictions are untouched, and
+    a `model_fn` that is instrumented twice reports once.
 
     Args:
         model_fn: For an `Estimator` or a `TPUEstimator`.
@@ -113,17 +114,20 @@ def wrap(
         inputs, updates = by_name(given.get("features"), given.get("labels")), Updates()
         _inner.options = []
         try:
-            with updates.noting():
+            with updates.noting(), noting_loads():
                 spec = model_fn(*args, **kwargs)
         finally:
             merged = functools.reduce(Options.around, vars(_inner).pop("options"), options)
         if is_training_spec(spec):
             spec = spec._replace(training_hooks=(*stock_hooks, *spec.training_hooks))
-            call = Call(spec, inputs, config, updates)
+            call = Call(with_loads_noted(spec), inputs, config, updates)
             return for_training(current_job(estimator, TRAIN), call, merged)
         if config is not None and mode == EVAL and hasattr(spec, "evaluation_hooks"):
             call = Call(spec, inputs, config, updates)
             return for_evaluation(current_job(estimator, EVAL), call, merged)
+        if config is not None and mode == PREDICT and hasattr(spec, "prediction_hooks"):
+            call = Call(spec, inputs, config, updates)
+            return for_prediction(current_job(estimator, PREDICT), call, merged)
         return spec
 
     return with_arguments_of(model_fn, instrumented, *_EXTRA)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 import re
@@ -151,6 +152,14 @@ class Watcher:
         self._make_plugins()
         with self._instrumented(call.estimator, []):
             return call.proceed()
+
+    def predict(self, call: Call) -> Iterator[Any]:
+        """The graph is built for the first prediction. The script may train while it reads more."""
+        with self._instrumented(call.estimator, []):
+            predictions = iter(call.proceed())
+            first = list(itertools.islice(predictions, 1))
+        yield from first
+        yield from predictions
 
     def _make_plugins(self) -> list[tf.train.SessionRunHook]:
         """Makes the user's own writers, rules and hooks the first time, and returns the hooks."""
