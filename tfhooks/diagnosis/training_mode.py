@@ -8,8 +8,8 @@ from typing import Iterator
 from tfhooks.compat.calls import EVAL
 from tfhooks.diagnosis.facts import flow_of
 from tfhooks.diagnosis.rule import Model, Rule
-from tfhooks.graph.flow import CONDITIONALS, COPIES, SELECTS, Flow, Value, downstream, upstream
-from tfhooks.graph.statistics import layer_of, moving_statistics
+from tfhooks.graph.flow import CONDITIONALS, SELECTS, Flow, Value, downstream, upstream
+from tfhooks.graph.statistics import AFTER_A_MEAN, layer_of, moving_statistics
 
 _UNIFORM = ("RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2")
 _FIX = "Pass training=(mode == tf.estimator.ModeKeys.TRAIN), or its like, to this layer."
@@ -61,7 +61,7 @@ def _normalizes(value: Value) -> bool:
     """Whether it is a fused batch norm, or a variance whose root is taken."""
     if value.type != "Mean":
         return value.type.startswith("FusedBatchNorm")
-    after = downstream([value], lambda v: v is value or v.type in (*COPIES, "Add", "AddV2"))
+    after = downstream([value], lambda v: v is value or v.type in AFTER_A_MEAN)
     return any(each.type in ("Rsqrt", "Sqrt") for each in after)
 
 

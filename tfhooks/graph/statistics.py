@@ -11,7 +11,9 @@ from tfhooks.graph.flow import COPIES, uses_batch_statistics
 
 _ASSIGNMENTS = ("Assign", "AssignVariableOp")
 _CHANGES = ("AssignAdd", "AssignAddVariableOp", "AssignSub", "AssignSubVariableOp")
-_AVERAGING = (*COPIES, "Add", "AddV2", "Enter", "Merge", "Mul", "RefEnter", "Sub", "Switch")
+# Newer versions of `tf.nn.moments` end a variance with a subtraction and a maximum with 0.
+AFTER_A_MEAN = (*COPIES, "Add", "AddV2", "Maximum", "Sub")
+_AVERAGING = (*AFTER_A_MEAN, "Enter", "Merge", "Mul", "RefEnter", "Switch")
 
 
 class MovingStatistic(NamedTuple):
