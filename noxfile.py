@@ -137,7 +137,8 @@ def demo(session: nox.Session) -> None:
 @nox.session(python=CLASSIC or sys.executable)
 def bench(session: nox.Session) -> None:
     session.install("-e", ".", "tensorboard", "xprof")
-    if not session.posargs or "real_jobs" in session.posargs:  # BERT needs TensorFlow 1.15.
+    with_bert = {"not_finite", "real_jobs", "rules"}  # BERT needs TensorFlow 1.15.
+    if not session.posargs or with_bert & set(session.posargs):
         require_python(session, OLD, "3.7")
         python = session.env["BERT_PYTHON"] = str(session.cache_dir.resolve() / "bert/bin/python")
         session.run(OLD, "-m", "venv", session.cache_dir / "bert", external=True)
