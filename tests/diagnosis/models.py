@@ -13,7 +13,7 @@ from tfhooks.diagnosis.hook import RulesHook
 from tfhooks.diagnosis.kinds import FROM_A_GRAPH
 from tfhooks.diagnosis.rule import Model
 from tfhooks.graph.gradients import Updates
-from tfhooks.job.job import job_of
+from tfhooks.job.job import current_job
 from tfhooks.job.training import training_in
 
 BATCH, WIDTH, CLASSES = 16, 4, 3
@@ -85,7 +85,7 @@ def found_in_graph(model, mode="train", batch=BATCH):
     """The findings of the rules that need no session."""
     with tf.Graph().as_default():
         x, y = tf.placeholder(tf.float32, [batch, WIDTH]), tf.placeholder(tf.int32, [batch])
-        updates, job = Updates(), job_of(None, mode)
+        updates, job = Updates(), current_job(None, mode)
         with updates.noting():
             spec = model_fn_of(model)(x, y, mode, {})
         rules = RulesHook(FROM_A_GRAPH, Model(spec, {"features": x, "labels": y}, updates, job))
