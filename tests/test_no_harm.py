@@ -18,7 +18,7 @@ from tests.instrumentation.test_values import norms
 from tests.support.events import load_scalars
 from tests.support.jobs import counting_estimator, counting_session, needs_input_checkpoints, ones
 from tests.support.python import run_python
-from tests.support.regression import Job, Recorder, log_loss
+from tests.support.regression import Job, Recorder, Y, log_loss
 from tests.support.versions import IS_TF1
 from tfhooks.cli import main
 
@@ -243,3 +243,21 @@ def test_a_log_folder_with_no_room_at_the_start_ends_no_job(monkeypatch, log):
     job.train(2)
     assert [step for step, _ in load_scalars("logs")["loss"]] == [4]
     assert "There is no room in" in log[0]
+
+
+@pytest.mark.any_control_flow
+def test_summaries_that_only_the_first_replica_makes_are_reported():
+    summaries = """
+        tf.summary.scalar("largest", tf.reduce_max(labels))
+        tf.summary.scalar("own_loss", loss)"""
+    lines = """
+        tf.disable_eager_execution()
+        config = tf.estimator.RunConfig(
+            "model",
+            train_distribute=tf.distribute.MirroredStrategy(["/CPU:0", "/CPU:1"]),
+            session_config=tf.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=True))
+        halves = lambda: input_fn({"batch_size": BATCH // 2})
+        tf.estimator.Estimator(model_fn, config=config).train(halves, steps=2)"""
+    run_python("-m", "tfhooks", "run", "--every", "1", write_script(lines, summaries))
+    first_halves = {step: Y[step - 1, : Y.shape[1] // 2].max() for step in (1, 2)}
+    assert logged("model", "largest") == pytest.approx(first_halves)

@@ -66,7 +66,9 @@ def _report(summaries: list[tf.Tensor], model_dir: str, steps: int, takeover: Ta
     if takeover.on_tpu and len(distinct([*writers, events])) > len(writers):
         writers.append(events)
         takeover.report(repeats, cadence, [events])
-    takeover.report(scalars, cadence, writers)
+    # Only a strategy's first replica makes summaries, and a builder needs the same from all.
+    has_replicas = tf.distribute.get_strategy().num_replicas_in_sync > 1
+    takeover.report(scalars, cadence, writers, sample_all=has_replicas)
     if histograms and takeover.on_tpu:
         builder = HostCallBuilder(os.path.join(model_dir, HISTOGRAMS_FOLDER), every_n_steps=steps)
         for name, value in histograms.items():

@@ -71,11 +71,14 @@ class Takeover:
         writers: list[Writer],
         *,
         at_end: bool = False,
+        sample_all: bool = False,
     ) -> None:
         """Reports scalars as they are at the steps of a cadence, and at the last step."""
         if not values or not writers:
             return
-        sampled = {name: value for name, value in values.items() if self._must_sample(value)}
+        sampled = {
+            name: value for name, value in values.items() if sample_all or self._must_sample(value)
+        }
         if sampled:
             self.hooks.append(Sampler(sampled, cadence, writers, at_end=at_end))
         values = {name: value for name, value in values.items() if name not in sampled}
