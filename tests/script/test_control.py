@@ -75,6 +75,7 @@ def test_a_scripts_own_rounds_train_no_more_after_the_stop_and_every_evaluation_
         assert estimator.evaluate(test_set, steps=1)["loss"] > 1e5"""
     assert run("--best eval/miss:max --patience 1", rounds) == 0
     assert (best_step(), tf.train.load_variable("model", "global_step")) == (2, 4)
+    assert logged("model", "eval/loss")[2] < 1e5 < logged("model", "eval/best/loss")[2]
     assert sum("Stopping early at step 4" in line for line in log) == 1
 
 

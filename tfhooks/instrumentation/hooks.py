@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import time
 from typing import Any, Collection, Iterator
 
@@ -12,6 +13,7 @@ import tensorflow.compat.v1 as tf
 from tfhooks.core.budget import OTHER
 from tfhooks.core.records import Row, eval_name
 from tfhooks.core.verdict import Spent
+from tfhooks.files import is_inside
 from tfhooks.hooks.evaluation import BatchCounter, has_one_cores_loss, true_scalars
 from tfhooks.hooks.progress_bar import ProgressBarHook
 from tfhooks.hooks.throughput import ThroughputHook
@@ -182,7 +184,7 @@ class EvaluationRecordHook(BatchCounter):
         results = job.final_results
         if results is not None and self.has_read:
             step = int(results["global_step"])
-            prefix = f"{job.evaluation_name}/" if job.evaluation_name else ""
+            prefix = _prefix_of(job)
             numbers = true_scalars(job.estimator, results, job.evaluation_name)
             if self._examples > 0:
                 numbers.setdefault("examples", self._examples)
@@ -192,6 +194,14 @@ class EvaluationRecordHook(BatchCounter):
             group = WriterGroup(writers)
             group.send(step, values, time.time())
             group.close()
+
+
+def _prefix_of(job: Job) -> str:
+    """A later evaluation of the best copy, often on a test set, must not replace its step's."""
+    is_best = is_inside(
+        job.checkpoint or "", os.path.join(job.estimator.model_dir, "export", "best")
+    )
+    return "".join(f"{part}/" for part in ("best" * is_best, job.evaluation_name) if part)
 
 
 @contextlib.contextmanager
