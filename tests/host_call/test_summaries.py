@@ -174,6 +174,8 @@ def test_a_full_disk_loses_only_the_summaries_of_its_time(tmp_path, path, log):
     class FillDisk(tf.train.SessionRunHook):
         def after_run(self, run_context, run_values):
             step = run_context.session.run(tf.train.get_global_step())
+            # TensorBoard 1.15's reader raises for a folder that has no event file yet.
+            wait_until(lambda: step != 3 or any(tmp_path.glob("log/*tfevents*")))
             wait_until(lambda: step != 3 or load_scalars(tmp_path / "log"))
             wait_until(lambda: step != 9 or log)
             resource.setrlimit(resource.RLIMIT_FSIZE, (0, usual[1]) if 3 <= step < 9 else usual)

@@ -17,7 +17,10 @@ def input_fn(params):
 def model_fn(features, mode, params):
     step = tf.train.get_global_step()
     loss = tf.gather(tf.gather(LOSSES, step), features[0])
-    train_op = tf.assign_add(step, 1) if mode == "train" else None
+    train_op = None
+    if mode == "train":  # With control flow v1, TPUEstimator insists on a sum across the cores.
+        with tf.control_dependencies([tf.tpu.cross_replica_sum(loss)]):
+            train_op = tf.assign_add(step, 1)
     return tf.estimator.tpu.TPUEstimatorSpec(mode, loss=loss, train_op=train_op)
 
 
