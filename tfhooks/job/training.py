@@ -56,6 +56,11 @@ class Training:
         self._history: list[Record] | None = None
         self._unwritten: dict[str, list[Record]] = {}  # By the name of their file.
 
+    @property
+    def model(self) -> Model:
+        """The one that its folder holds now."""
+        return Model(self.model_dir, self.resume.model)
+
     def start(self) -> None:
         """Decides whether training is about to resume, to roll back or to begin a new model.
 
@@ -113,8 +118,7 @@ class Training:
     def writers_for(self, writers: Iterable[Writer]) -> list[Writer]:
         """The writers of this model's curve. Raises now if one could not write later."""
         self.resume.load(again=False)
-        model = Model(self.model_dir, self.resume.model)
-        return distinct(writer.for_model(model) for writer in writers)
+        return distinct(writer.for_model(self.model) for writer in writers)
 
     def bring_in_step(self, writers: Iterable[Writer]) -> None:
         """Rids them of the records of an earlier model or of an abandoned attempt."""

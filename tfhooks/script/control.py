@@ -84,8 +84,8 @@ class Control:
             evaluate_without_training(given["saving_listeners"] or (), step)
             return estimator
         self._skipped = 0
-        self._trained_on |= self._ended & {_model_of(board.training)}
-        self._ended.discard(_model_of(board.training))
+        self._trained_on |= self._ended & {board.training.model}
+        self._ended.discard(board.training.model)
         hooks.append(_StopOutOfPatience(self, board))
         if not self._every or not self._can_pause():
             return call.proceed(hooks=hooks)
@@ -127,7 +127,7 @@ class Control:
             )
         if stop.reason == "patience":
             self.announce_stop(board, checkpoint_step(call.estimator))
-        self._ended |= {_model_of(board.training)} - self._trained_on
+        self._ended |= {board.training.model} - self._trained_on
         best = self._best_for(call)
         return results[-1] if results and not best else self._evaluate(call, best)
 
@@ -161,7 +161,7 @@ class Control:
             )
             rounds.finish()
         elif rounds.board.last_step >= checkpoint_step(rounds.estimator):
-            self._ended.add(_model_of(rounds.board.training))  # An earlier process did its rounds.
+            self._ended.add(rounds.board.training.model)  # An earlier process did its rounds.
 
     def abort_training(self) -> None:
         if self._waiting is not None:
@@ -169,7 +169,7 @@ class Control:
 
     def announce_stop(self, board: Scoreboard, step: int) -> None:
         logger.info("Stopping early at step %d: %s", step, board.reason())
-        self._ended.add(_model_of(board.training))
+        self._ended.add(board.training.model)
         self._skipped, self._skipping_since = 1, time.monotonic()
 
     def summary(self) -> list[str]:
@@ -190,7 +190,7 @@ class Control:
     def _best_for(self, call: Call) -> str | None:
         """The checkpoint to use in place of the latest, once we have ended this training."""
         training = training_in(call.estimator.model_dir)
-        best = self._boards[training].best if _model_of(training) in self._ended else None
+        best = self._boards[training].best if training.model in self._ended else None
         if best is None or not exists(f"{best.checkpoint}.index"):
             return None
         step = checkpoint_step(call.estimator)
@@ -297,10 +297,6 @@ class Control:
                 EXIT_KEPT_TRAINING,
             )
             raise SystemExit(EXIT_KEPT_TRAINING)
-
-
-def _model_of(training: Training) -> Model:
-    return Model(training.model_dir, training.resume.model)
 
 
 class _StopOutOfPatience(Hook):
