@@ -70,6 +70,11 @@ def _may_load_by_itself(job: Job) -> bool:
 
 
 class WeightsNotLoaded(Rule):
+    """A load that takes nothing, or misses two or more layers that have another scope.
+
+    Weights that a `Saver` restores are not looked at.
+    """
+
     kind = "weights_not_loaded"
 
     def look(self, model: Model) -> None:
@@ -136,6 +141,8 @@ def _without_a_scope(name: str) -> Iterator[tuple[str, str]]:
 
 
 class UntrainedEvaluation(Rule):
+    """Passes over a model whose weights are all loaded from elsewhere."""
+
     kind, modes = "untrained_evaluation", (EVAL, PREDICT)
 
     def begin(self) -> None:

@@ -14,6 +14,8 @@ _ON_PURPOSE = ("PreventGradient", "StopGradient")
 
 
 class NoGradient(Rule):
+    """Passes over what is behind `tf.stop_gradient`, and labels or masks for other layers."""
+
     kind = "no_gradient"
 
     def look(self, model: Model) -> None:

@@ -77,6 +77,8 @@ def reducible(tensor: tf.Tensor) -> tf.Tensor:
 
 
 class LabelOutOfRange(RowRule):
+    """Passes over negative labels, 255 in `one_hot`, and ids that are tested, shifted or masked."""
+
     kind = "label_out_of_range"
 
     def columns(self, model: Model, rates: Sequence[Any]) -> list[Column]:

@@ -83,6 +83,8 @@ def _is_a_softmax(value: Value) -> bool:
 
 
 class LossBroadcasts(Rule):
+    """Passes over an added axis, as in `x[:, None]`, and pairs that are masked or chosen among."""
+
     kind = "loss_broadcasts"
 
     def look(self, model: Model) -> None:

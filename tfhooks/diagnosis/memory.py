@@ -18,7 +18,11 @@ _MOST_READINGS = 12
 
 
 class MemoryGrows(RowRule):
-    """Compares the starts of rounds, and readings within a round that grow further apart."""
+    """Compares the starts of rounds, and readings within a round that grow further apart.
+
+    It takes four rises in a row. Those within a round are passed over if the input has a `cache`,
+    a queue or a long `prefetch`.
+    """
 
     kind, needs_columns = "memory_grows", False
 

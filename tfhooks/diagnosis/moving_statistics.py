@@ -17,6 +17,11 @@ from tfhooks.job.job import current_job
 
 
 class UpdatesNotRun(Rule):
+    """Passes over frozen layers, and a TPU's loop under control flow v2, which runs all updates.
+
+    If one of the user's hooks could run the updates, the finding waits for the end of `train`.
+    """
+
     kind = "updates_not_run"
 
     def look(self, model: Model) -> None:

@@ -28,7 +28,11 @@ _SLACK = 1.1  # An epoch of whole batches may leave a few examples out.
 
 
 class RepeatedInput(RowRule):
-    """Compares the sums of the first batches with those of the chief's last call of `train`."""
+    """Compares the sums of the first batches with those of the chief's last call of `train`.
+
+    It passes over an input of unknown size. The size is known for arrays, ranges, and plain
+    TFRecord and text files, with no stage such as `filter` or `take`.
+    """
 
     kind = "repeated_input"
 

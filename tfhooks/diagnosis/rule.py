@@ -48,7 +48,10 @@ class Rule(tf.train.SessionRunHook):
     ```
 
     One is made, with no arguments, for each graph of its `modes`. To watch the running job, give
-    it the methods of any `SessionRunHook`. If it raises, it is switched off and the job goes on.
+    it the methods of any `SessionRunHook`. Of what `before_run` returns, only the fetches count.
+
+    If it raises, or asks for a tensor that cannot be fetched, it is switched off and the job goes
+    on. The ops that it fetches run with the step, so an op that fails there fails the step.
     """
 
     kind: str = ""

@@ -16,6 +16,11 @@ _FIX = "Pass training=(mode == tf.estimator.ModeKeys.TRAIN), or its like, to thi
 
 
 class TrainingModeEvaluation(Rule):
+    """Passes over dropout on the input, and layers that a tensor switches on and off.
+
+    Dropout that is on by design cannot be told apart, and is reported.
+    """
+
     kind, modes = "training_mode_evaluation", (EVAL,)
 
     def look(self, model: Model) -> None:
