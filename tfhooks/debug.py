@@ -25,11 +25,12 @@ def print_tensor(
     """Prints a tensor's value to stderr each time it is computed.
 
     Args:
-        tensor: A tensor or variable.
+        tensor: A tensor or variable. A sparse gradient is printed dense.
         label: What to call it.
         prefix: Text for the start of the line, such as a tag to search a log for.
         summarize: Print only this many entries at each end of each axis. By default, all.
-        trigger: A tensor or op that is in use, for printing a `tensor` that is not.
+        trigger: A tensor or op that is in use, for printing a `tensor` that is not. It may be a
+            list or a dict of those. A variable whose trigger is an op is read after that op.
 
     Returns:
         `trigger` if given, otherwise `tensor`. The print runs only if you use the result.
@@ -98,7 +99,8 @@ def print_checksum(tensor: Any, label: str, *, prefix: str = "", trigger: Any = 
     """Prints the sum of each element times its position, from 1, to compare runs by one number.
 
     Unlike a plain sum, it changes when elements change places. Integers and booleans are summed
-    in int64, and floats of any width in float64. Arguments are as for `print_tensor`.
+    in int64, which wraps around beyond 2**63. Floats of any width are summed in float64, and
+    printed to 15 digits. Arguments are as for `print_tensor`.
 
     Example:
         kernel = print_checksum(kernel, "kernel")  # kernel: checksum 1520.25

@@ -23,6 +23,9 @@ class XProfCallback(TrainingCallback):
     however `fit` ends, and if another one is running, the callback warns and training goes on.
     Needs TensorFlow 2.
 
+    Under `steps_per_execution` with data of unknown length, give Keras 3 `steps_per_epoch`, or the
+    steps' numbers run ahead.
+
     Args:
         logdir: The folder to give TensorBoard.
         start_step: The first step to record. Step 1 includes tracing, so start later.

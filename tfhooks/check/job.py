@@ -63,7 +63,10 @@ _MEANINGS = [
 
 
 def find_faults(call: Call, hooks: HookInspection, device: Device | None) -> list[Finding]:
-    """What would fail on a TPU or not learn, by line. An error that a CPU also has is raised."""
+    """What would fail on a TPU or not learn, by line. An error that a CPU also has is raised.
+
+    Any other error in building the graph is a finding. It may hide more, until it is mended.
+    """
     inspection, review = Inspection(call, hooks), Review(call)
     findings = inspection.findings
     try:

@@ -88,7 +88,7 @@ def _add_run(commands: Any) -> None:
     add("--tensorboard", metavar="DIR", help="write events here (default: MODEL_DIR/tfhooks)")
 
     add("--mlflow", action="store_true", help="log to the script's MLflow run, or to a new one")
-    add("--wandb", action="store_true", help="the same for Weights & Biases")
+    add("--wandb", action="store_true", help="log to a Weights & Biases run of its own")
 
     add = parser.add_argument_group("evaluation and early stopping").add_argument
     add(

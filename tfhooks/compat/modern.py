@@ -29,6 +29,10 @@ def enable_estimator() -> None:
     Call it before or after `import tensorflow`, as often as you like. On TensorFlow 2.15 and
     earlier it does nothing.
 
+    It sets `TF_USE_LEGACY_KERAS=1`, which child processes inherit. `tf-keras` must have
+    TensorFlow's own minor version. The profile, FLOP, Keras and debug parts of tfhooks do not need
+    this call.
+
     Raises:
         ImportError: `tensorflow-estimator` 2.15 or `tf-keras` is not installed.
         RuntimeError: The program has already imported Keras 3 as `tensorflow.keras`.

@@ -30,6 +30,11 @@ class LoggingHook(ReportingHook):
     `metrics` is a `HostCallBuilder`, or a dict of tensors or tensor names, whose means are
     reported. With none, the hook reports the Estimator's own loss: on a TPU that is one core's
     last step of each loop. The cadence is 100 steps and the writer is the console, unless given.
+
+    `every_n_steps` fires at its multiples, also in a job that has resumed. Runs at the end that
+    finish no step, as under gradient accumulation, are left out. In a bare
+    `MonitoredTrainingSession`, a builder is fetched only with its `train_op`. A dict is fetched in
+    every run, which can use up a batch.
     """
 
     def __init__(

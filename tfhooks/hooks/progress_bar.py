@@ -34,7 +34,8 @@ class ProgressBarHook(RowHook):
     ```
 
     `total_steps` is the global step at which training ends, or the batches of an evaluation.
-    Given a builder as `metrics`, the bar shows its values and moves inside a TPU loop too.
+    Given a builder as `metrics`, the bar shows its values and moves inside a TPU loop too. The
+    plain lines come at each tenth of the job, and every minute.
     """
 
     def __init__(self, total_steps: int, metrics: HostCallBuilder | None = None) -> None:

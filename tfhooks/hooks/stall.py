@@ -30,13 +30,16 @@ class StallHook(Hook):
     TPU loops raise no alarm. Nor does an evaluation in the middle of training. A stall is
     reported once, and the hook says so if the job moves again.
 
+    The stacks are Python's, so a blocked op shows as the `session.run` that waits for it. An
+    extension that hangs while it holds Python's global lock stops this hook too.
+
     Args:
         timeout_secs: How long the job may go without finishing a step.
         on_stall: `"log"` only reports. `"exit"` then flushes every writer and ends the process
             with code 90. A function is called on a background thread, with the last step that
             finished (None if the session never started).
         grace_secs: How long these may take, if that is more than `timeout_secs`: creating the
-            session, the first run with its compilation, and saving a checkpoint.
+            session, the first run with its compilation, a save and an export.
 
     Example:
         estimator.train(input_fn, hooks=[StallHook(600, on_stall="exit")])

@@ -37,7 +37,11 @@ class ThroughputHook(ReportingHook):
     Rates are by the wall clock, less compilation and pauses for a checkpoint or an evaluation,
     which a record shows as `overhead_secs`. `wall_steps_per_sec` and `eta_secs` include those.
     Given a builder as `metrics`, the hook times each step inside a TPU loop; without, it times
-    whole loops, from the second on.
+    whole loops, from the second on, and scales an epoch's time from the loops around it.
+
+    A window with no timed step has no record. An epoch goes on across `train` calls of one hook,
+    and one that the hook did not see begin has no `epoch_secs`. In an evaluation or a prediction,
+    a step is a batch.
     """
 
     def __init__(

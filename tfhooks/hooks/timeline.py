@@ -31,12 +31,17 @@ class TimelineHook(Hook):
     `predict`, batches are counted in place of steps. With no argument that chooses steps, every
     100th is traced. A timeline cannot see inside a TPU: use `XProfHook` there.
 
+    No timeline is overwritten: a second one of step 20 is `timeline-20-2.json`. In a folder that
+    has other event files, the hook's go in the subfolder `timelines`. In a cluster only the chief
+    traces.
+
     Args:
         output_dir: The folder for the files.
         at_steps: The steps to trace. The first step is 1.
         every_n_steps: Trace the steps that are multiples of this.
         every_n_secs: Trace a step this often.
-        slower_than: Trace the step after one that took this many times the recent median.
+        slower_than: Trace the step after one that took this many times the median of the last 50.
+            Saves, traced steps and a session's first five trigger nothing.
         cooldown_steps: After a slow step, pass over others for this many steps.
         keep: Keep only this many of the newest timelines. By default, all.
         show_memory: Add the tensors' sizes and lifetimes to the trace.

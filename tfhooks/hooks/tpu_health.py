@@ -31,8 +31,9 @@ class TpuHealthHook(Hook):
         project: Its project, with the same default.
         on_preemption: What to do once the state is `PREEMPTED`, `TERMINATED`, `STOPPED` or
             `DELETING`, or the TPU is gone (`DELETED`). `"exit"` flushes every writer and ends the
-            process with code 91. `"log"` only reports. A function is called with the state,
-            usually on a background thread.
+            process with code 91. `"log"` only reports, and TensorFlow may then wait for ever. A
+            function is called with the state, usually on a background thread. A TPU that was
+            never found, as with a misspelt name, only gets a warning.
         every_n_secs: The time between polls.
         timeout_secs: How long to wait for each answer.
         credentials: Google credentials, in place of the application's default ones.

@@ -30,6 +30,10 @@ class XProfHook(Hook):
     whole loops. The profiler is released however training ends, and if another one is running,
     the hook warns and training goes on. Needs TensorFlow 2.
 
+    A loop has one marker, numbered by its last step. XProf leaves the first and the last step out
+    of its averages. In a cluster only the chief records. Meanwhile another hook's `FULL_TRACE`
+    becomes a `SOFTWARE_TRACE`. If training ends early, the finished steps are saved.
+
     Args:
         logdir: The folder to give TensorBoard.
         start_step: The first step to record. Step 1 includes compilation, so start later. In an

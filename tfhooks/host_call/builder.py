@@ -55,7 +55,8 @@ class HostCallBuilder:
 
     With `logdir`, the host_call itself writes TensorBoard summaries of the steps that are
     multiples of `every_n_steps`, and no hook is needed. A plain `EstimatorSpec` has no host_call:
-    there a `LoggingHook` runs them.
+    there a `LoggingHook` runs them. An evaluation has the pictures of its first batch. On an object
+    store, an event is uploaded within two seconds, and before Python exits.
     """
 
     def __init__(self, logdir: Path | None = None, *, every_n_steps: int = 100) -> None:
@@ -73,6 +74,9 @@ class HostCallBuilder:
         `reduce` combines cores: "mean", "sum", "max", "min" or "first". `window` combines the
         steps of a record: "mean", "sum", "max", "min" or "last". A variable is read after the
         step's update.
+
+        A float64 keeps its digits, though on a TPU it has only float32's range. An integer is
+        exact up to 2**53.
         """
         self._check_new(name)
         column = Column(as_scalar(name, tensor), one_of("reduce", reduce, REDUCTIONS))
@@ -106,7 +110,10 @@ class HostCallBuilder:
         self.ratio(name, *classification.recall(name, labels, predictions, weights))
 
     def histogram(self, name: str, tensor: Any) -> None:
-        """Writes to `logdir` how the tensor's finite values are spread, over all cores."""
+        """Writes to `logdir` how the tensor's finite values are spread, over all cores.
+
+        It has up to 65 even buckets. A variable counts once, and not once for each core.
+        """
         self._check_new(name, needs_logdir=True)
         self._pictures[name] = Histogram(name, as_real(name, tensor))
 
@@ -120,7 +127,11 @@ class HostCallBuilder:
         """Returns the value for `host_call=`, which is None where nothing needs one.
 
         Call it once, last, also for a plain `EstimatorSpec`. It orders each row after the update
-        that `train_op` makes. An evaluation has no `train_op`.
+        that `train_op` makes. An evaluation has no `train_op`. One that leaves out the global
+        step's update is refused on a CPU or GPU, and cannot be noticed on a TPU.
+
+        The host function returns fetches that are not ops, so a wrapper must return them as they
+        are. `merge_host_calls` does.
         """
         job = self._check_job(train_op)
         if job.tpu and job.tpu.cores > 1 and in_tpu_loop():

@@ -23,7 +23,10 @@ class Batch(NamedTuple):
 
 
 def evaluated_batch(job: Job, inputs: Any, loss: Any) -> Batch:
-    """The batch of an evaluation, where the inputs that its loss reads leave no doubt about it."""
+    """The batch of an evaluation, where the inputs that its loss reads leave no doubt about it.
+
+    It includes the examples that only pad a batch.
+    """
     with contextlib.suppress(Exception):  # A model_fn that works without tfhooks must still work.
         ops = needed_by([loss])
         # To count a batch that nothing else reads would make the evaluation read it.

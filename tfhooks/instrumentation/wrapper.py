@@ -48,7 +48,13 @@ def instrument(
     The scalars of its stock `LoggingTensorHook`s, summaries and host_call go to the writers as
     well, on a TPU too. What cannot leave a TPU is left out, with a warning. All records and a
     `run.json` are also kept in `model_dir`, for `tfhooks report`. Predictions are untouched, and
-    a `model_fn` that is instrumented twice reports once.
+    a `model_fn` that is instrumented twice reports once, to the writers of both, at the outer
+    cadence.
+
+    A `LoggingTensorHook`'s scalars keep its cadence, and on a TPU are the cores' mean. Its other
+    tensors are printed as before, as is all that a subclass or a formatter prints, wherever they
+    can be fetched. Summaries follow `save_summary_steps`, or `every_n_steps` if that is given and
+    smaller.
 
     Args:
         model_fn: For an `Estimator` or a `TPUEstimator`.
@@ -59,7 +65,8 @@ def instrument(
         batch_size: The examples of one global step, where the inputs' first axis does not show it.
         nan_guard: Raise `NonFiniteError` once a reported value or a variable is not finite.
         progress_bar: Show a bar, if stderr is a terminal.
-        grad_norm: Report the L2 norm of the loss's gradients, before any clipping.
+        grad_norm: Report the L2 norm of the loss's gradients, before any clipping. With gradient
+            accumulation, it is the mean of the runs' norms.
         tokens: A feature whose non-zero entries are tokens, for `tokens_per_sec` and `padding`.
         device: A name such as "v3-8", or its peak FLOP/s, for `flops_per_sec` and `mfu`.
         steps_per_epoch: For `epoch` and each epoch's time.

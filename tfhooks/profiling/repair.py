@@ -5,6 +5,10 @@ its `step_num`. Either kind of loop in a step defeats that:
 
 - If iterations of a lowered loop carry different values of `iter_num`, those become the steps.
 - If a functional loop has left its events, XProf looks for no steps at all.
+
+So a repair renames that stat and those events. It adds `_r` to markers that lack it, as those of
+Keras 3's TensorBoard callback do. If there are no markers, it marks each call of the `tf.function`
+that took the most time, or each `session.run`, counting from 1.
 """
 
 from __future__ import annotations

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 
 class WatchedProcess:
-    """This process, which is watched from its import of TensorFlow until `stack` is closed."""
+    """This process, which is watched from its import of TensorFlow until `stack` is closed.
+
+    Each process prints its own summary, unless a `Pool` terminates it first.
+    """
 
     def __init__(self, arguments: argparse.Namespace, stack: contextlib.ExitStack) -> None:
         self._arguments, self._stack = arguments, stack

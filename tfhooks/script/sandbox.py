@@ -29,6 +29,10 @@ def enter_private_view(likely_paths: Collection[str]) -> None:
     """From now on, a change to a file is made to a copy in memory that no other program sees.
 
     `likely_paths` are made writable even if they lie inside another user's folder.
+
+    A folder that has a mount somewhere below it is read-only, though its other subfolders are not.
+    A rename between two of those fails as it does between disks. An ordinary user cannot rename a
+    folder that was there before, and needs Linux 6.6 to delete one and make it again.
     """
     _libc("unshare", 0)  # This changes nothing, but fails where there are no namespaces.
     # A failure half way would leave the process crippled, so a child tries first.

@@ -32,6 +32,14 @@ def simulate_tpu(cores: int = 8, *, hosts: int = 1) -> Iterator[None]:
     between those of a pod; no other address is contacted. What cannot be simulated raises
     `NotImplementedError`.
 
+    Start each such server in a process of its own. All of a pod's cores compute on its first host.
+
+    The infeed takes bool, int32, int64, uint32, bfloat16, float32 and complex64, and from
+    TensorFlow 2.15 int8 and uint8. Each core has its own random numbers, but with a seed and
+    control flow v2 the first two loops can draw the same ones. TPUEstimator's preemption and
+    shutdown hooks are off, and a failed input or host_call closes the session after half a second,
+    not 5. The context patches TensorFlow for the whole process, so it cannot be nested.
+
     Args:
         cores: How many cores the TPU has in all.
         hosts: How many hosts share them, each with its own input pipeline, infeed and outfeed.

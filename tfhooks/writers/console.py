@@ -19,6 +19,9 @@ class ConsoleWriter(Writer):
     ```
     step 1200 | loss 0.4132 | accuracy 0.871
     ```
+
+    Where the program's log format hides the logger's name, as absl's does, lines start with
+    "tfhooks:".
     """
 
     is_console = True

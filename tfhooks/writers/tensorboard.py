@@ -42,7 +42,8 @@ class TensorBoardWriter(FileWriter):
     """Writes event files in `logdir`, with a scalar tag for each name.
 
     Give it a folder of its own, such as `model_dir/tfhooks`: Estimator keeps an event file open
-    in `model_dir` itself, and TensorBoard follows one file in a folder.
+    in `model_dir` itself, and TensorBoard follows one file in a folder. If a second process
+    evaluates there, the training goes on in a new file, which a running TensorBoard follows.
     """
 
     def __init__(self, logdir: Path) -> None:

@@ -105,7 +105,8 @@ class MlflowWriter(Tracker):
     ```
 
     It joins the active run, or else starts one called `run_name`, wherever `mlflow.start_run`
-    would. A character that MLflow refuses in a name becomes "_".
+    would. A character that MLflow refuses in a name becomes "_", and a name that is then taken
+    gets one more. A run that it started ends as FINISHED, FAILED or KILLED, as the job does.
     """
 
     _CLIENT = "mlflow"
@@ -130,6 +131,9 @@ class WandbWriter(Tracker):
     Each model gets a run with this `project` and `name`. If the script has a run open, the model's
     goes beside it, with its config: rows of ours in that run would use up its steps, and W&B drops
     a row whose step has passed.
+
+    `global_step` and W&B's own names, such as `_step`, get a "_" at the end. The run's exit code is
+    0 if the job finishes, 1 if it fails, and 255 if it is killed.
     """
 
     _CLIENT = "wandb"
