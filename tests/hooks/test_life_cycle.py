@@ -9,12 +9,14 @@ import weakref
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from tensorflow.python.client.session import BaseSession
 
 import tfhooks
 from tests.support.cloud_tpu import cloud_tpu_api, has_a_client
 from tests.support.jobs import counting_estimator, counting_op, counting_session, ones, wait_until
 from tests.support.regression import Job, numpy_steps
 from tests.support.versions import IS_TF1
+from tfhooks.hooks.base import Hook
 
 pytestmark = pytest.mark.any_control_flow
 
@@ -104,6 +106,54 @@ def test_it_changes_neither_the_weights_nor_the_checkpoints(tmp_path, path, make
     assert job.evaluate(steps=2)["global_step"] == 6
     weights = job.estimator.get_variable_value("w")
     np.testing.assert_allclose(weights, numpy_steps(6)[6].weights, rtol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def master():
+    with tf.Graph().as_default():
+        return tf.train.Server.create_local_server().target
+
+
+@pytest.mark.parametrize("with_estimator", [True, False])
+def test_with_a_master_it_adds_no_call_to_a_step(
+    tmp_path, make, master, with_estimator, monkeypatch
+):
+    calls, by_step = [], []
+
+    class Counts(tf.train.SessionRunHook):
+        def before_run(self, run_context):
+            by_step.append(len(calls))
+
+    def counted(real):
+        return lambda *args, **kwargs: calls.append(None) or real(*args, **kwargs)
+
+    for kind, name in [(BaseSession, "_do_run"), (BaseSession._Callable, "__call__")]:
+        monkeypatch.setattr(kind, name, counted(getattr(kind, name)))
+    hooks = [make({"loss": 1.0}), Counts()]
+    if with_estimator:
+        estimator = counting_estimator(tmp_path)
+        estimator._config._master = master
+        estimator.train(ones, hooks, steps=20)
+    else:
+        with counting_session(hooks, master=master) as run:
+            run(20)
+    assert by_step[17] - by_step[7] == 10
+
+
+def test_with_a_master_the_step_is_exact_whichever_run_moves_it(master):
+    steps = []
+
+    class Reads(Hook):
+        def after_run(self, run_context, run_values):
+            steps.append(self._step())
+
+    with tf.Graph().as_default():
+        train_op, step = counting_op(), tf.train.get_global_step()
+        rewind = step.assign(1)
+        with tf.train.MonitoredTrainingSession(master, hooks=[Reads()]) as session:
+            for fetch in [*[train_op] * 4, step, rewind, [train_op], {"op": train_op.op}]:
+                session.run(fetch)
+    assert steps == [1, 2, 3, 4, 4, 1, 2, 3]
 
 
 @pytest.mark.usefixtures("_no_thread_is_left")

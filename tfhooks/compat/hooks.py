@@ -20,9 +20,17 @@ def last_step_of(hooks: Sequence[Any]) -> int | None:
 
 def replicas_to_aggregate(hooks: Sequence[Any]) -> int:
     """How many workers' gradients a `SyncReplicasOptimizer` waits for, or 1 without one."""
+    return getattr(_sync_optimizer_of(hooks), "_replicas_to_aggregate", 1)
+
+
+def local_step_of(hooks: Sequence[Any]) -> tf.Variable | None:
+    """The variable that a `SyncReplicasOptimizer`'s train op sets, or None without one."""
+    return getattr(_sync_optimizer_of(hooks), "_local_step", None)
+
+
+def _sync_optimizer_of(hooks: Sequence[Any]) -> Any:
     kind = sync_replicas_optimizer._SyncReplicasOptimizerHook
-    optimizers = [hook._sync_optimizer for hook in hooks if isinstance(hook, kind)]
-    return optimizers[0]._replicas_to_aggregate if optimizers else 1
+    return next((hook._sync_optimizer for hook in hooks if isinstance(hook, kind)), None)
 
 
 def folder_of(saver: tf.train.CheckpointSaverHook) -> str:

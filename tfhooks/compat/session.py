@@ -139,6 +139,28 @@ def watching_fetches(session: tf.Session, see: Callable[..., None]) -> ContextMa
     return patched((session, "_do_run", watched))
 
 
+def fetching_one_more(
+    session: tf.Session,
+    choose: Callable[[list[Any]], tf.Tensor | None],
+    receive: Callable[[Any], None],
+) -> ContextManager[None]:
+    """A context in which each run also fetches the tensor that `choose(its fetches)` may return.
+
+    `receive` gets the value before any `Tap` is called back.
+    """
+    run = session._do_run
+
+    def extended(handle: Any, ops: list[Any], tensors: list[Any], *rest: Any) -> Any:
+        extra = choose(ops + tensors) if handle is None else None  # A partial run's are fixed.
+        if extra is None:
+            return run(handle, ops, tensors, *rest)
+        *values, last = run(handle, ops, [*tensors, extra], *rest)
+        receive(last)
+        return values
+
+    return patched((session, "_do_run", extended))
+
+
 Observer = Callable[[str, Any], ContextManager[Any]]
 _HOOKS = "tensorflow.python.training.basic_session_run_hooks"
 _ESTIMATORS = "tensorflow_estimator.python.estimator.estimator"

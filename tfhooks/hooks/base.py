@@ -7,8 +7,8 @@ import contextlib
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.calls import EVAL, TRAIN, running_eval_spec
-from tfhooks.compat.session import quick_reader
 from tfhooks.core.locks import Lock
+from tfhooks.hooks.step import GlobalStep
 from tfhooks.job.events import Event
 from tfhooks.job.job import Job, current_job
 
@@ -39,7 +39,7 @@ class Hook(tf.train.SessionRunHook):
                 f"{type(self).__name__} needs a global step. Call "
                 "tf.compat.v1.train.get_or_create_global_step() before the session is created."
             )
-        self._step_tensor = job.shared(_global_step)
+        self._global_step = job.shared(GlobalStep)
         self._job, self._evaluating = job, job.mode != TRAIN
         self._leaving = Lock()
         ending = contextlib.ExitStack()
@@ -50,7 +50,7 @@ class Hook(tf.train.SessionRunHook):
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         self._leave_session()  # The session before may have failed while it was being created.
-        self._read_step = quick_reader(session, self._step_tensor)
+        self._global_step.attach(session)
         self._run_length = self._job.run_length_reader(session)
         self._batches = 0
         self._start(session)
@@ -67,7 +67,7 @@ class Hook(tf.train.SessionRunHook):
 
     def _step(self) -> int:
         """The global step. Call it between runs: beside the train op, a read races the update."""
-        return int(self._read_step()[0])
+        return self._global_step.after_last_run()
 
     def _position(self) -> int:
         """The step or, in an evaluation, the `_batches` that the hook has counted."""
@@ -81,9 +81,4 @@ class Hook(tf.train.SessionRunHook):
             try:
                 self._finish()
             finally:
-                # These would keep the closed session alive.
-                del self._read_step, self._run_length
-
-
-def _global_step(job: Job) -> tf.Tensor:
-    return tf.convert_to_tensor(tf.train.get_global_step())
+                del self._run_length  # It would keep the closed session alive.

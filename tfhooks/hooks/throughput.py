@@ -100,7 +100,7 @@ class ThroughputHook(ReportingHook):
 
     def _after_run(self) -> None:
         now = time.time()
-        self._on_row(Row(int(self._read_step()[0]), now, NO_VALUES))
+        self._on_row(Row(self._step(), now, NO_VALUES))
 
     def _clocks_from(self, step: int) -> tuple[Stopwatch, Epochs | None]:
         """An epoch goes on across `train` calls. An evaluation counts its batches as steps."""
@@ -120,7 +120,7 @@ class ThroughputHook(ReportingHook):
         step = self._step() if on_tpu and not self._evaluating else stopwatch.step
         if paused_secs:
             # Asynchronous workers go on during a save, and their steps took that time.
-            stood_still = self._evaluating or self._step() == step
+            stood_still = self._evaluating or self._global_step.now() == step
             stopwatch.pause(step, paused_secs if stood_still else UNTIMED)
             stopwatch.expect_again(step, paused_secs * stood_still)
         # A TPU is idle between two loops, so that time is overhead.
