@@ -81,3 +81,49 @@ def test_masked_and_convolutional_rnns_count_each_time_step_once():
     # Keras makes the first state by convolving with zeros, once.
     one_step, state = 2 * 2 * 6 * 6 * 9 * (1 + 3) * 4 * 3, 2 * 2 * 6 * 6 * 9 * 1 * 3
     assert products([layers.ConvLSTM2D(3, 3, padding="same")], 5, 6, 6, 1) == 5 * one_step + state
+
+
+def test_a_gradient_inside_its_layers_scope_counts_towards_that_layer():
+    """These are Mesh TensorFlow's names."""
+    with tf.Graph().as_default() as graph:
+        x, updates = tf.placeholder(tf.float32, [4, 8]), []
+        for layer, width in [("wide", 6), ("narrow", 2)]:
+            weights = tf.get_variable(f"{layer}/w", [8, width])
+            y = tf.matmul(x, weights, name=f"{layer}/einsum/parallel_0/MatMul")
+            name = f"{layer}/einsum/gradients/einsum_1/parallel_0/MatMul"
+            updates.append(tf.assign_sub(weights, tf.matmul(x, y, transpose_a=True, name=name)))
+    layers = tfhooks.count_flops(graph, fetches=updates).by_scope(2)
+    assert (layers["wide"], layers["narrow"]) == (2 * (2 * 4 * 8 * 6), 2 * (2 * 4 * 8 * 2))
+
+
+def stack(names):
+    with tf.Graph().as_default() as graph:
+        x = tf.placeholder(tf.float32, [4, 8])
+        for name in names:
+            with tf.variable_scope(name):
+                x = dense(x)
+        tf.matmul(x, tf.get_variable("head/w", [8, 100]), name="head/MatMul")
+    return graph
+
+
+def test_of_many_layers_those_that_differ_in_a_number_share_a_row():
+    graph = stack(f"dense_{n}" for n in range(100))
+    report = tfhooks.count_flops(graph)
+    assert rows(report) == ["dense_*", "head"]
+    assert str(report).splitlines()[2].split()[1:5] == ["(100", "layers)", "6,400", "51,200"]
+    assert "\ndense_99 " in report.table(depth=1)
+    assert "dense_* (100 layers)" in str(tfhooks.estimate_memory(graph, device="A100"))
+
+
+@pytest.mark.parametrize("columns", [90, 120])
+def test_many_long_names_fit_the_terminal_and_still_add_up(columns, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    graph = stack(f"{a}{'x' * 150}{b}" for a in "abcdefghij" for b in "abcdefghij")
+    report = tfhooks.count_flops(graph)
+    for text in map(str, [report, tfhooks.estimate_memory(graph, device="A100")]):
+        assert len(text.splitlines()) < 60
+        assert max(map(len, text.splitlines())) == columns
+        assert "\nhead " in text
+    layers = str(report).split("\n\n")[0].splitlines()[2:-1]
+    assert sum(int(row.split()[-2].replace(",", "")) for row in layers) == report.total
+    assert layers[-1].startswith("(72 other layers)")

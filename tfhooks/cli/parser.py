@@ -174,6 +174,7 @@ def _add_plan(commands: Any) -> None:
         help='as "v3-8", "8xA100" or "gpu:cores=2,gb=24,tflops=165"; may be repeated',
     )
     add("--batch-size", type=_count, metavar="N", help="plan for this global batch instead")
+    _add_depth(add)
     add("--json", action="store_true", help="print a list with an object for each device")
 
 
@@ -186,7 +187,7 @@ def _add_flops(commands: Any) -> None:
         "and ends the script there.",
     )
     add = parser.add_argument
-    add("--depth", type=_count, metavar="N", help="scopes in a layer (default: 2 or more)")
+    _add_depth(add)
     add("--json", action="store_true", help="print an object")
     _add_batch_size(add)
 
@@ -245,6 +246,11 @@ def _add_simulate_tpu(add: Any) -> None:
 
 def _add_simulate_hosts(add: Any) -> None:
     add("--simulate-hosts", type=_count, metavar="N", help="share those cores among a pod's hosts")
+
+
+def _add_depth(add: Any) -> None:
+    text = "list every layer of N scopes (default: as many rows as fit a terminal)"
+    add("--depth", type=_count, metavar="N", help=text)
 
 
 def _add_batch_size(add: Any) -> None:

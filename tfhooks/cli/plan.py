@@ -30,7 +30,7 @@ def examination(arguments: argparse.Namespace) -> Examination[tuple[StepMemory, 
         if arguments.json:
             print(json.dumps([as_json(report, steps) for report in reports], indent=2))
         else:
-            print(f"{details(reports[0])}\n\n{summary(reports, steps)}")
+            print(f"{details(reports[0], arguments.depth)}\n\n{summary(reports, steps)}")
         return 0
 
     return Examination(walk, conclude)

@@ -24,6 +24,8 @@ _INLINED = re.compile(r"/(?:body|cond|then|else|branch\d+)/_\d+(?=/)")
 _PLUMBING = re.compile(
     r"(while|cond|(Stateful)?PartitionedCall|replica|ConstantFolding|ArithmeticOptimizer)(_\d+)?"
     r"|TensorArray\w*"
+    # Mesh TensorFlow and tensor2tensor open one of these for each device.
+    r"|parallel_\d+(_\d+)?"
     # Scopes that TensorFlow's own functions open around the few ops that they make.
     r"|(random_(uniform|normal)|truncated_normal|[Ee]insum|Tensordot|moments|batchnorm|one_hot"
     r"|embedding_lookup|clip_by_value|logistic_loss)(_\d+)?"
@@ -51,8 +53,19 @@ def layer_of(name: str) -> Scopes:
 
     >>> layer_of("gradients/encoder/while/dense/MatMul_grad/MatMul_1")
     ('encoder', 'dense')
+
+    Mesh TensorFlow puts the scope of a gradient inside that of its forward op:
+
+    >>> layer_of("encoder/dense/einsum/gradients/einsum_1/MatMul")
+    ('encoder', 'dense')
     """
     before, *gradients = GRADIENTS_SCOPE.split(name)
+    if (
+        gradients
+        and "gradient_tape" not in name
+        and not any(map(GRADIENT_SUFFIX.search, gradients))
+    ):
+        before, gradients = f"{before}/", []
     if gradients:
         names = [_TWICE.sub(r"\1", GRADIENT_SUFFIX.split(part)[0]) for part in gradients]
     else:

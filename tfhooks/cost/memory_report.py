@@ -7,7 +7,7 @@ from typing import Any, Callable, NamedTuple
 
 from tfhooks.core.hardware import GIB, Device
 from tfhooks.cost.layers import Scopes
-from tfhooks.cost.report import as_table, in_table_order, layer_namer
+from tfhooks.cost.tables import as_table, few_rows, in_table_order, layer_namer, wrapped
 
 KINDS = ("weights", "optimizer", "activations")
 WEIGHTS, STATE, ACTIVATIONS = KINDS
@@ -82,14 +82,15 @@ class MemoryReport:
         )
 
 
-def details(report: MemoryReport) -> str:
-    """The table by layer, and the largest tensors."""
-    name_of = layer_namer([(each.layer, each.size) for each in report._held], None)
+def details(report: MemoryReport, depth: int | None = None) -> str:
+    """The table by layer, and the largest tensors. With a `depth`, each layer has its own row."""
+    name_of = layer_namer([(each.layer, each.size) for each in report._held], depth)
     layers: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for each in report._held:
         layers[name_of(each.layer)][each.kind] += each.size
+    sizes = {name: [layers[name][kind] for kind in KINDS] for name in in_table_order(layers)}
     rows = [
-        [name, *(_mib(layers[name][kind]) for kind in KINDS)] for name in in_table_order(layers)
+        [name, *map(_mib, each)] for name, each in (sizes if depth else few_rows(sizes)).items()
     ]
     rows.append(["(total)", *(_mib(report.memory[kind]) for kind in KINDS)])
 
@@ -103,15 +104,15 @@ def details(report: MemoryReport) -> str:
             f"{len(group)} x {first.dtype}{list(first.shape)}",
             _mib(len(group) * first.size),
             _mib(len(group) * (first.size - first.unpadded_size)),
-            f"{first.name}{f' ({place})' if place else ''}",
+            f"{first.name}\n{place}" if place else first.name,
         ]
         for group in largest
         for first, place in [(group[0], group[0].place())]
     ]
     headers = ["largest tensors", "MiB", "padding", "such as"]
     tables = [
-        as_table([f"MiB a core on {report.device}", *KINDS], rows),
-        as_table(headers, tensors, left=(0, 3)),
+        as_table([f"MiB a core on {report.device}", *KINDS], rows, shorten=None if depth else 0),
+        as_table(headers, tensors, left=(0, 3), shorten=None if depth else 3),
     ]
     if report.padding:
         share = report.padding / report.memory["total"]
@@ -122,15 +123,15 @@ def details(report: MemoryReport) -> str:
 def summary(reports: list[MemoryReport], steps: int | None = None) -> str:
     """A row for each device, and notes on how far the figures can be trusted."""
     headers = [
-        "device",
-        "batch",
-        "GiB a core",
-        "of",
-        "verdict",
-        "largest batch",
-        "tight",
-        "least step",
+        "\ndevice",
+        "\nbatch",
+        "GiB\na core",
+        "\nof",
+        "\nverdict",
+        "largest\nbatch",
+        "\ntight",
     ]
+    headers += ["least\nstep", *["least\njob"] * bool(steps)]
     rows = [
         [
             each.device,
@@ -145,11 +146,11 @@ def summary(reports: list[MemoryReport], steps: int | None = None) -> str:
         ]
         for each in reports
     ]
-    lines = [as_table(headers + ["least job"] * bool(steps), rows, left=(0, 4)), ""]
-    lines.append(
+    table = as_table(headers, rows, left=(0, 4))
+    lines = [
         f"Memory is an estimate, usually within {ERROR:.0%}. Times are lower bounds, which assume "
         "the device's peak FLOP/s."
-    )
+    ]
     lines += dict.fromkeys(f"{each.device}: {note}" for each in reports for note in each._notes)
     unknown = sorted({name for each in reports for name in each.unknown})
     if unknown:
@@ -158,7 +159,7 @@ def summary(reports: list[MemoryReport], steps: int | None = None) -> str:
             f"The total is a lower bound: the sizes of {', '.join(unknown[:_MOST_TENSORS])}{more} "
             "are unknown. Give a batch size, or static shapes."
         )
-    return "\n".join(lines)
+    return f"{table}\n\n{wrapped(lines)}"
 
 
 def as_json(report: MemoryReport, steps: int | None) -> dict[str, Any]:

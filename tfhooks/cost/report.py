@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter, defaultdict
-from typing import Any, Callable, Container, Iterable, NamedTuple
-
-from tabulate import tabulate
+from typing import Any, Iterable, NamedTuple
 
 from tfhooks.core.arguments import whole_number
 from tfhooks.cost.layers import BACKWARD, FORWARD, OPTIMIZER, Scopes, layer_name
+from tfhooks.cost.tables import as_table, few_rows, in_table_order, layer_namer, shortened, wrapped
 
 _PHASES = (FORWARD, BACKWARD, OPTIMIZER)
 _COLUMNS = ("parameters", FORWARD, BACKWARD, "flops")
-_USUAL_DEPTH = 2
 _MOST_REASONS_SHOWN = 10
+_LONGEST_NAME = 60
 
 
 class OpCost(NamedTuple):
@@ -74,7 +72,7 @@ class FlopReport:
         return _by_layer(self._weights, depth)
 
     def table(self, depth: int = 2) -> str:
-        """A row for each layer down to `depth`. `print` also splits a row that has most FLOPs."""
+        """A row for each layer down to `depth`. `print` chooses rows that fit a terminal."""
         return _table(self, depth)
 
     def __str__(self) -> str:
@@ -88,10 +86,7 @@ class FlopReport:
 
 
 def layers_of(report: FlopReport, depth: int | None = None) -> dict[str, dict[str, int]]:
-    """Each layer's "parameters", "forward", "backward" and "flops".
-
-    With no `depth` it is 2, and more for a layer that would have over half of the FLOPs.
-    """
+    """Each layer's "parameters", "forward", "backward" and "flops"."""
     name_of = layer_namer([(c.layer, c.flops) for c in report._costs], depth)
     layers: dict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(_COLUMNS, 0))
     for cost in report._costs:
@@ -101,23 +96,6 @@ def layers_of(report: FlopReport, depth: int | None = None) -> dict[str, dict[st
     for layer, size in report._weights:
         layers[name_of(layer)]["parameters"] += size
     return {name: layers[name] for name in in_table_order(layers)}
-
-
-def layer_namer(amounts: list[tuple[Scopes, int]], depth: int | None) -> Callable[[Scopes], str]:
-    """A function from scopes to their row's name. See `layers_of`."""
-    if depth is not None:
-        return functools.partial(layer_name, depth=whole_number("depth", depth))
-    sums: Counter[Scopes] = Counter()
-    for layer, amount in amounts:
-        sums.update({layer[:n]: amount for n in range(len(layer) + 1)})
-
-    def name_of(layer: Scopes) -> str:
-        depth = _USUAL_DEPTH
-        while depth < len(layer) and 2 * sums[layer[:depth]] > sums[()]:
-            depth += 1
-        return layer_name(layer, depth)
-
-    return name_of
 
 
 def as_json(report: FlopReport, depth: int | None) -> dict[str, Any]:
@@ -131,12 +109,13 @@ def as_json(report: FlopReport, depth: int | None) -> dict[str, Any]:
 
 def _table(report: FlopReport, depth: int | None) -> str:
     rows = {name: list(each.values()) for name, each in layers_of(report, depth).items()}
-    rows["(total)"] = [report.parameters, report.forward, report.backward, report.total]
+    totals = [report.parameters, report.forward, report.backward, report.total]
     cells = [
         [layer, *(f"{n:,}" for n in numbers), f"{numbers[-1] / (report.total or 1):.1%}"]
-        for layer, numbers in rows.items()
+        for layer, numbers in {**(rows if depth else few_rows(rows)), "(total)": totals}.items()
     ]
-    text = as_table(["layer", "parameters", "forward", "backward", "FLOPs", "share"], cells)
+    headers = ["layer", "parameters", "forward", "backward", "FLOPs", "share"]
+    text = as_table(headers, cells, shorten=None if depth else 0)
     lines = [
         f"Matrix products and convolutions: {report.matmul:,} FLOPs, or "
         f"{report.multiply_adds:,} multiply-adds."
@@ -146,13 +125,7 @@ def _table(report: FlopReport, depth: int | None) -> str:
             f"One-hot lookups are {report.one_hot / report.total:.1%} of all FLOPs. A gather would "
             "need none of those, so they make mfu look higher than it is."
         )
-    return "\n".join([text, "", *lines, *describe_uncounted(report.uncounted)])
-
-
-def as_table(headers: list[str], rows: list[Any], left: Container[int] = (0,)) -> str:
-    """The columns at the positions in `left` hold text. The others hold formatted numbers."""
-    alignment = ["left" if column in left else "right" for column in range(len(headers))]
-    return tabulate(rows, headers, colalign=alignment, disable_numparse=True) if rows else ""
+    return f"{text}\n\n{wrapped([*lines, *describe_uncounted(report.uncounted)])}"
 
 
 def conditional_update(report: FlopReport) -> int:
@@ -165,7 +138,9 @@ def describe_uncounted(uncounted: list[Uncounted]) -> list[str]:
     if not uncounted:
         return []
     kinds = Counter((op.type, op.reason) for op in uncounted)
-    examples = {(op.type, op.reason): op.name for op in reversed(uncounted)}
+    examples = {
+        (op.type, op.reason): shortened(op.name, _LONGEST_NAME) for op in reversed(uncounted)
+    }
     lines = ["Not counted:"] + [
         f'  {count} x {op_type}, such as "{examples[op_type, reason]}": {reason}'
         for (op_type, reason), count in kinds.most_common(_MOST_REASONS_SHOWN)
@@ -173,11 +148,6 @@ def describe_uncounted(uncounted: list[Uncounted]) -> list[str]:
     if len(kinds) > _MOST_REASONS_SHOWN:
         lines.append(f"  and {len(kinds) - _MOST_REASONS_SHOWN} more kinds")
     return lines
-
-
-def in_table_order(names: Iterable[str]) -> list[str]:
-    """The rows in brackets, which are not layers, come last."""
-    return sorted(names, key=lambda name: name.startswith("("))
 
 
 def _by_layer(amounts: Iterable[tuple[Scopes, int]], depth: int) -> dict[str, int]:

@@ -16,8 +16,9 @@ from tfhooks.cost.count import count_step
 from tfhooks.cost.inputs import is_input
 from tfhooks.cost.layers import BACKWARD, FORWARD, Places
 from tfhooks.cost.ops import Op, Shape, as_shape, refined
-from tfhooks.cost.report import as_table, describe_uncounted, in_table_order
+from tfhooks.cost.report import describe_uncounted
 from tfhooks.cost.rules import is_product
+from tfhooks.cost.tables import as_table, in_table_order
 from tfhooks.graph.ancestors import reach
 from tfhooks.graph.gradients import is_gradient
 

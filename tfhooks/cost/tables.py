@@ -1,0 +1,117 @@
+"""Tables by layer that fit a terminal."""
+
+from __future__ import annotations
+
+import functools
+import re
+import shutil
+import textwrap
+from collections import Counter, defaultdict
+from typing import Any, Callable, Container, Iterable, Mapping, Sequence
+
+from tabulate import tabulate
+
+from tfhooks.core.arguments import whole_number
+from tfhooks.cost.layers import Scopes, layer_name
+
+_USUAL_DEPTH = 2
+_MOST_ROWS = 30
+_USUAL_WIDTH = 100  # For output that goes to a file or a pipe.
+_NARROWEST_NAME = 24
+
+
+def layer_namer(amounts: list[tuple[Scopes, int]], depth: int | None) -> Callable[[Scopes], str]:
+    """A function from scopes to their row's name.
+
+    With no `depth` it is 2, and more for a layer that would have over half of the amounts.
+    """
+    if depth is not None:
+        return functools.partial(layer_name, depth=whole_number("depth", depth))
+    sums: Counter[Scopes] = Counter()
+    for layer, amount in amounts:
+        sums.update({layer[:n]: amount for n in range(len(layer) + 1)})
+
+    def name_of(layer: Scopes) -> str:
+        depth = _USUAL_DEPTH
+        while depth < len(layer) and 2 * sums[layer[:depth]] > sums[()]:
+            depth += 1
+        return layer_name(layer, depth)
+
+    return name_of
+
+
+def in_table_order(names: Iterable[str]) -> list[str]:
+    """The rows in brackets, which are not layers, come last."""
+    return sorted(names, key=lambda name: name.startswith("("))
+
+
+def few_rows(rows: Mapping[str, Sequence[int]]) -> Mapping[str, Sequence[int]]:
+    """A screenful of rows with the same sums.
+
+    Layers whose names differ only in their numbers share a row. If that is not enough, so do all
+    but those with the largest share of some column.
+    """
+    if len(rows) <= _MOST_ROWS:
+        return rows
+    alike: dict[str, list[str]] = defaultdict(list)
+    for name in rows:
+        alike[re.sub(r"\d+", "*", name)].append(name)
+    groups = {
+        f"{pattern} ({len(names):,} layers)" if names[1:] else names[0]: names
+        for pattern, names in alike.items()
+    }
+
+    def sums(names: Iterable[str]) -> list[int]:
+        return [sum(column) for column in zip(*(rows[name] for name in names))]
+
+    if len(groups) > _MOST_ROWS:
+        totals = sums(rows)
+        shares = {
+            group: max(part / (total or 1) for part, total in zip(sums(names), totals))
+            for group, names in groups.items()
+        }
+        smallest = sorted(groups, key=lambda group: -shares[group])[_MOST_ROWS - 1 :]
+        others = [name for group in smallest for name in groups.pop(group)]
+        groups[f"({len(others):,} other layers)"] = others
+    return {group: sums(groups[group]) for group in in_table_order(groups)}
+
+
+def as_table(
+    headers: list[str], rows: list[Any], left: Container[int] = (0,), *, shorten: int | None = None
+) -> str:
+    """The columns at the positions in `left` hold text. The others hold formatted numbers.
+
+    The cells of the column `shorten` lose their middle if the table is wider than the terminal.
+    """
+    if not rows:
+        return ""
+    alignment = ["left" if column in left else "right" for column in range(len(headers))]
+    table = tabulate(rows, headers, colalign=alignment, disable_numparse=True)
+    if shorten is None:
+        return table
+    rule = table.splitlines()[1]
+    room = max(len(rule.split()[shorten]) + _width() - len(rule), _NARROWEST_NAME)
+    rows = [[*row[:shorten], shortened(row[shorten], room), *row[shorten + 1 :]] for row in rows]
+    return as_table(headers, rows, left)
+
+
+def wrapped(lines: Iterable[str]) -> str:
+    """Sentences, broken between words at the terminal's width. A line keeps its indent."""
+    options: Any = {"break_long_words": False, "break_on_hyphens": False}
+    return "\n".join(
+        textwrap.fill(line, _width(), subsequent_indent="    " * line.startswith(" "), **options)
+        for line in lines
+    )
+
+
+def shortened(text: str, room: int) -> str:
+    """Leaves out the middle of each line that is longer than `room`."""
+    head = room // 3
+    return "\n".join(
+        line if len(line) <= room else f"{line[:head]}...{line[head + 3 - room :]}"
+        for line in text.splitlines()
+    )
+
+
+def _width() -> int:
+    return shutil.get_terminal_size((_USUAL_WIDTH, 0)).columns
