@@ -1,10 +1,12 @@
 """Scripts that know nothing of tfhooks, and ways to start them."""
 
+import json
 import textwrap
 from pathlib import Path
 
 import tfhooks
 from tests.support.python import Python
+from tfhooks.report.runs import Run
 
 REGRESSION = """\
 import os, sys, time
@@ -88,3 +90,8 @@ def contents():
 def logged(path, name):
     records = tfhooks.read_records(path)
     return {record.step: record.values[name] for record in records if name in record.values}
+
+
+def reported(folder):
+    """The run as `tfhooks report --json` gives it."""
+    return json.loads(json.dumps(Run(str(folder)).as_json()))

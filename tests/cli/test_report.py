@@ -13,6 +13,7 @@ from tests.support.regression import numpy_steps
 from tfhooks.cli import main
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "run_1.json"
+NEWEST_SAMPLE = SAMPLE.with_name("run_1_with_status.json")
 
 
 def stored_run(name, losses, secs_a_step, **changes):
@@ -50,7 +51,7 @@ def test_a_run_with_no_flags_leaves_a_report_also_while_it_runs(capsys, log, mon
     stored = Path("model/tfhooks/run.json").read_text()
     assert "hunter2" not in stored
     assert "not-for-the-file" not in stored
-    assert set(json.loads(stored)) == {*json.loads(SAMPLE.read_text()), "findings"}
+    assert set(json.loads(stored)) == set(json.loads(NEWEST_SAMPLE.read_text()))
     [run] = json.loads(report(capsys, "--json", "model"))
     assert run["command"][1:] == ["--api_key", "***", "--db=***", "--max_tokens=9"]
     mean = sum(step.loss for step in numpy_steps(5).values()) / 5

@@ -166,3 +166,16 @@ def is_simulating() -> bool:
     from tensorflow.python.tpu import tpu_system_metadata
 
     return tpu_system_metadata._query_tpu_system_metadata.__module__.startswith("tfhooks")
+
+
+def before_train_and_evaluate(callback: Callable[[Any], None]) -> ContextManager[None]:
+    """A context in which `tf.estimator.train_and_evaluate` first calls back with its Estimator."""
+    from tensorflow_estimator.python.estimator import training
+
+    real = training._TrainingExecutor.__init__
+
+    def make(executor: Any, *args: Any, **kwargs: Any) -> None:
+        real(executor, *args, **kwargs)
+        callback(executor.estimator)
+
+    return patched((training._TrainingExecutor, "__init__", make))

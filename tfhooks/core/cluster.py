@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _CHIEFS = ("chief", "master")
 _LAUNCHERS = ("HOROVOD", "OMPI_COMM_WORLD", "PMI")  # horovodrun, Open MPI, and MPICH or Intel MPI.
@@ -26,8 +26,7 @@ class Rank(NamedTuple):
 
 
 def this_rank() -> Rank:
-    config = json.loads(os.environ.get("TF_CONFIG") or "{}")
-    cluster, task = config.get("cluster") or {}, config.get("task") or {}
+    cluster, task = _configured()
     if not cluster or not task:
         return _horovod_rank()
     if task.get("type") in _CHIEFS:
@@ -38,6 +37,24 @@ def this_rank() -> Rank:
 
 def is_chief() -> bool:
     return this_rank().is_chief
+
+
+def is_evaluator() -> bool:
+    return (this_task() or "").startswith("evaluator:")
+
+
+def this_task() -> str | None:
+    """A name such as "worker:1", which Horovod's rank 1 has too. None for a lone job."""
+    cluster, task = _configured()
+    if cluster and task:
+        return f"{task.get('type')}:{int(task.get('index', 0))}"
+    rank = _horovod_rank()
+    return f"worker:{rank.number}" if rank.size > 1 or rank.number else None
+
+
+def _configured() -> tuple[dict[str, Any], dict[str, Any]]:
+    config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+    return config.get("cluster") or {}, config.get("task") or {}
 
 
 def _horovod_rank() -> Rank:
@@ -52,6 +69,9 @@ def _horovod_rank() -> Rank:
     return Rank()
 
 
+def count_tasks() -> int:
+    return max(sum(map(len, _configured()[0].values())), this_rank().size)
+
+
 def is_one_of_several() -> bool:
-    cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster") or {}
-    return sum(map(len, cluster.values())) > 1 or this_rank().size > 1
+    return count_tasks() > 1

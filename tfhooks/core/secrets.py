@@ -5,13 +5,17 @@ A value is kept only if it is known to be harmless. Everything else is hidden.
 
 from __future__ import annotations
 
+import os
 import re
+import sys
 from typing import Any, Iterable, Mapping
 
 HIDDEN = "***"
 
 _LONGEST_VALUE = 1000  # No pattern sees more text than this, so a long value costs no time.
 _LONGEST_WORD, _LONGEST_PIECE, _MOST_PARTS = 32, 20, 4
+_SHORTEST_SECRET, _MOST_WORDS = 4, 60
+_PUNCTUATION = "\"'`()[]{}<>,.:;!?="
 
 _SECRET_NAME = re.compile(
     r"secret|passw|passphrase|passcode|credential|authoriz|bearer|signature|cookie|login|webhook"
@@ -54,6 +58,26 @@ def safe_params(params: Mapping[str, Any]) -> dict[str, str]:
         for name, value in params.items()
         if isinstance(value, (int, float, str))
     }
+
+
+def safe_message(message: str) -> str:
+    """A line of an error with only its harmless words. A secret's name hides all that follows it.
+
+    >>> safe_message("Cannot reach https://me:abc@db (status 403), with the password swordfish")
+    'Cannot reach *** (status 403), with the password ***'
+    """
+    given = [word.rpartition("=")[2] for word in sys.argv]
+    secrets = [v for v, safe in zip(given, safe_command(sys.argv)) if safe.endswith(HIDDEN)]
+    secrets += [value for name, value in os.environ.items() if _looks_secret(name)]
+    for secret in sorted(secrets, key=len, reverse=True):
+        message = message.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_SECRET else message
+    kept, words = [], message[:_LONGEST_VALUE].split()[:_MOST_WORDS]
+    for position, word in enumerate(words, start=1):
+        bare = re.sub(r":\d$", "", word.strip(_PUNCTUATION).replace("'", ""))  # As in "loss:0".
+        kept.append(word if _safe("", bare) == bare else HIDDEN)
+        if _looks_secret(bare) and position < len(words):
+            return " ".join([*kept, HIDDEN])
+    return " ".join(kept)
 
 
 def _safe(name: str, value: str) -> str:

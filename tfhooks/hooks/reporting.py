@@ -17,14 +17,14 @@ from tfhooks.core.cadence import Cadence
 from tfhooks.core.outcome import outcome_of
 from tfhooks.hooks.rows import RowHook
 from tfhooks.host_call.builder import HostCallBuilder
+from tfhooks.job.endings import END_OF_INPUT
 from tfhooks.job.events import Event
-from tfhooks.job.job import Job, keep_track, watch_for_sigterm
+from tfhooks.job.job import Job, keep_track, start_training, watch_for_sigterm
 from tfhooks.job.signals import ending_by
 from tfhooks.writers.base import Writer, Writers, without_console
 from tfhooks.writers.delivery import WriterGroup, as_writers
 
 _SAVE_WAITS_SECS = 30.0
-_END_OF_INPUT = (tf.errors.OutOfRangeError, StopIteration)
 
 
 class ReportingHook(RowHook):
@@ -81,7 +81,7 @@ class ReportingHook(RowHook):
 
     def _finish(self) -> None:
         error = sys.exc_info()[1]
-        is_usual = error is self._handled_error or isinstance(error, _END_OF_INPUT)
+        is_usual = error is self._handled_error or isinstance(error, END_OF_INPUT)
         for writer in self._own_writers:
             writer.note_outcome(outcome_of(None if is_usual else error))
         try:
@@ -98,7 +98,7 @@ class Journal:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._hooks: list[ReportingHook] = []
-        job.training.start()
+        job.shared(start_training)
         job.events.subscribe(Event.BEFORE_SAVE, self._before_save)
         if job.tpu:
             disable_ctrl_c_reset(job.hooks)

@@ -10,7 +10,6 @@ from typing import Any, Collection, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.core.budget import OTHER
 from tfhooks.core.records import Row, eval_name
 from tfhooks.core.verdict import Spent
 from tfhooks.files import is_inside
@@ -21,9 +20,8 @@ from tfhooks.hooks.time_budget import TimeBudgetHook
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.instrumentation.batches import Batch
 from tfhooks.instrumentation.options import Options
-from tfhooks.job.job import Job, current_job
+from tfhooks.job.job import Job, current_job, keep_status
 from tfhooks.job.run_file import RunFile
-from tfhooks.job.training import Training
 from tfhooks.writers.base import Writer, without_console
 from tfhooks.writers.delivery import WriterGroup
 
@@ -111,10 +109,8 @@ class RunBudgetHook(TimeBudgetHook):
         )
 
     def begin(self) -> None:
-        job = current_job()
-        job.events.during(_written_afterwards(job.training, is_training=True))
+        current_job().shared(keep_status)
         super().begin()
-        self._run.begin_round(job)
 
     @property
     def _run(self) -> RunFile:
@@ -159,8 +155,7 @@ class EvaluationRecordHook(BatchCounter):
             job.once.explain(
                 "eval/loss is the whole batch's. The loss that evaluate() returns is core 0's."
             )
-        if not job.training.run.is_training:
-            job.events.during(_written_afterwards(job.training, is_training=False))
+        job.shared(keep_status)
         job.events.during(self._recording(job, writers))
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
@@ -202,14 +197,3 @@ def _prefix_of(job: Job) -> str:
         job.checkpoint or "", os.path.join(job.estimator.model_dir, "export", "best")
     )
     return "".join(f"{part}/" for part in ("best" * is_best, job.evaluation_name) if part)
-
-
-@contextlib.contextmanager
-def _written_afterwards(training: Training, *, is_training: bool) -> Iterator[None]:
-    run = training.run
-    run.is_training = is_training
-    yield
-    training.budget.set_default(OTHER)
-    run.take_reading()
-    run.flush()
-    run.is_training = False

@@ -37,10 +37,13 @@ class Findings:
         unrepeated.warning("%s", finding)
         return True
 
-    def take_over(self, stored: Iterable[Finding]) -> None:
-        """Adds those of an earlier process, without logging them."""
+    def take_over(self, stored: Iterable[Finding], *, of_the_code: bool = False) -> None:
+        """Adds those of an earlier process, without logging them.
+
+        `of_the_code` is for a process that has not trained, and so could not find those anew.
+        """
         with self._lock:
-            earlier = {each.subject: each for each in stored if each.step is not None}
+            earlier = {f.subject: f for f in stored if of_the_code or f.step is not None}
             self._kept = {**earlier, **self._kept}
 
     def drop_after(self, step: int) -> None:

@@ -15,6 +15,7 @@ from tfhooks.compat.tpu import Tpu, loop_length_variable, tpu_and_batch
 from tfhooks.core.budget import TimeBudget
 from tfhooks.core.cluster import Rank, this_rank
 from tfhooks.core.log import Once
+from tfhooks.job.endings import follow_session
 from tfhooks.job.events import Event, Events
 from tfhooks.job.signals import records_written_on_sigterm
 from tfhooks.job.training import Training, training_in
@@ -144,10 +145,23 @@ def current_job(estimator: Any = None, mode: str | None = None) -> Job:
     return session._tfhooks_job
 
 
+def start_training(job: Job) -> None:
+    """Has the training decide what this job is about to be. Use `job.shared`."""
+    job.training.start()
+
+
+def keep_status(job: Job) -> None:
+    """Keeps this task's status, time and findings in `model_dir`. Use `job.shared`."""
+    if job.mode == TRAIN:
+        job.shared(start_training)
+        job.shared(watch_for_sigterm)
+    follow_session(job)
+
+
 def keep_track(job: Job) -> None:
     """Has the training note this job's checkpoints for its next start. Use `job.shared`."""
     resume, ending = job.training.resume, contextlib.ExitStack()
-    job.training.start()
+    job.shared(start_training)
     resume.is_wanted = True
     resume.store()
     job.events.subscribe(Event.AFTER_SAVE, job.training.note_checkpoint)

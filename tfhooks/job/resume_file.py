@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from typing import Any, Mapping
@@ -13,7 +14,7 @@ from tfhooks.core.cluster import is_chief
 from tfhooks.core.log import Once
 from tfhooks.core.records import Values
 from tfhooks.core.window import Fold, Window
-from tfhooks.files import OUR_FOLDER, is_finite, is_text, load_own_json, store_json
+from tfhooks.files import OUR_FOLDER, is_finite, is_text, load_json, load_own_json, store_json
 from tfhooks.writers.text import number_or_name
 
 _CHECKPOINTS_KEPT = 20  # A job resumes from an older checkpoint if the newest is damaged.
@@ -52,6 +53,14 @@ class ResumeFile:
             return
         if stored is not None and not (self._is_changed and stored.get("model") == self.model):
             self._take(stored)
+
+    def stored_model(self) -> str | None:
+        """The id that the chief has drawn. Another task only reads the file, whatever its state."""
+        if is_chief() or not self._path:
+            return self.model
+        with contextlib.suppress(OSError, ValueError, tf.errors.OpError):
+            return (load_json(self._path, {"model": is_text}) or {}).get("model")
+        return None
 
     def store(self) -> None:
         if not (self._path and self.is_wanted and self._is_changed and is_chief()):

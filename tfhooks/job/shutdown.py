@@ -10,7 +10,8 @@ from typing import Callable, NoReturn
 
 from tfhooks.core.locks import Lock
 from tfhooks.core.log import repeat_warnings
-from tfhooks.core.outcome import Outcome
+from tfhooks.core.outcome import Terminated, outcome_of
+from tfhooks.job.endings import script_has_ended
 from tfhooks.job.events import tell_all_to_end
 from tfhooks.job.training import repeat_findings
 from tfhooks.writers.delivery import HUNG_AFTER_SECS, flush_all
@@ -27,7 +28,8 @@ def shut_down(code: int, *also: Callable[[], object]) -> NoReturn:
     try:
         _ending.acquire()  # A second thread must not exit while the first is still writing.
         within_the_time_limit(repeat_warnings, repeat_findings, flush_all, tell_all_to_end, *also)
-        within_the_time_limit(lambda: end_runs(Outcome.KILLED if code < 0 else Outcome.FAILED))
+        cause = Terminated() if code < 0 else SystemExit(code)
+        within_the_time_limit(lambda: end_runs(outcome_of(cause)), lambda: script_has_ended(cause))
         if code < 0:
             ctypes.pythonapi.PyOS_setsig(int(-code), None)  # `signal.signal` needs the main thread.
             os.kill(os.getpid(), -code)

@@ -11,6 +11,7 @@ import threading
 from typing import Any, Callable, Iterator
 
 from tfhooks.core.outcome import Terminated
+from tfhooks.job.endings import note_signal
 from tfhooks.job.shutdown import shut_down, within_the_time_limit
 from tfhooks.writers.delivery import HUNG_AFTER_SECS, flush_all
 
@@ -34,7 +35,7 @@ def records_written_on_sigterm() -> Iterator[None]:
 
 @contextlib.contextmanager
 def runs_ended_on_sigterm() -> Iterator[None]:
-    """A context for a whole script, because a tracker's run stays open between sessions."""
+    """A context for a whole script, because its status and a tracker's run outlast a session."""
     with contextlib.ExitStack() as stack:
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             stack.enter_context(handling(signal.SIGTERM, _shut_down_by))
@@ -65,6 +66,7 @@ def ending_by(number: int) -> Iterator[None]:
 
 
 def _flush_and_call(handler: Callable[..., Any], *arguments: Any) -> None:
+    note_signal()
     within_the_time_limit(flush_all)
     handler(*arguments)
 

@@ -40,14 +40,14 @@ class Training:
         once: For what is said once.
         budget: The time of this process's sessions, and of all that came between them.
         resume: What the next start must know.
-        run: What ran and what it cost. Only an instrumented model has it written.
-            It holds the `findings`, which are stored with it.
+        run: What this task ran, what that cost and how it ended. Only an instrumented model
+            has it written. It holds the `findings`, which are stored with it.
     """
 
     def __init__(self, model_dir: str | None) -> None:
         self.model_dir, self.once, self.budget = model_dir, Once(), TimeBudget()
         self.resume = ResumeFile(model_dir, self.once)
-        self.run = RunFile(model_dir, self.budget)
+        self.run = RunFile(model_dir, self.budget, self.resume)
         self.memory_by_round: list[int] = []  # The process's bytes as the last rounds began.
         self._is_new = False  # Whether this process began the model, and has gone straight on.
         self._step = 0  # The newest step that was trained or recorded.
@@ -100,6 +100,20 @@ class Training:
 
     def reached(self, step: int) -> None:
         self._step = max(self._step, step)
+
+    def note_stop(self) -> None:
+        """Patience has run out. Unless the model trains again, its status will be "stopped"."""
+        self.run.status.note_stop()
+        self._store_an_ending()
+
+    def note_failure(self, error: Exception) -> None:
+        """For an error that ends the training, but reaches neither its session nor the script."""
+        self.run.status.note(error)
+        self._store_an_ending()
+
+    def _store_an_ending(self) -> None:
+        if not self.run.status.is_running:
+            self.run.flush()
 
     def has_abandoned_checkpoint(self, copy: str, step: int, copied_at: float) -> bool:
         """Whether this copy of a checkpoint is from before a roll-back or a new model."""
@@ -206,6 +220,7 @@ class Training:
         return None if has_changed else step
 
     def _begin_a_new_model(self, model_dir: str) -> None:
+        self._end_the_run()
         history = parts_of(os.path.join(model_dir, self._history_file)).values()
         names = [os.path.basename(path) for path in history if os.path.dirname(path) == model_dir]
         names += [OUR_FOLDER] * self._has_our_files
@@ -230,11 +245,16 @@ class Training:
     def _go_back_to(self, step: int) -> None:
         self._is_new, self._step, self._went_on_from, self._in_step = False, step, step, set()
 
+    def _end_the_run(self) -> None:
+        if self.run.status.is_running:
+            self.run.end()
+
     def _forget(self) -> None:
         self._unwritten = {}
-        if self.run.rounds:
+        if self.run.is_open:
+            self._end_the_run()
             self.budget.clear()
-            self.run = RunFile(self.model_dir, self.budget)
+            self.run = RunFile(self.model_dir, self.budget, self.resume)
         self._is_new, self._step, self._went_on_from, self._in_step = False, 0, None, set()
 
 

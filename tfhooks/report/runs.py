@@ -5,63 +5,42 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from typing import Any, Mapping
+from typing import Any, Hashable
 
 import numpy as np
 
-from tfhooks.core.budget import HOOKS, PARTS
+from tfhooks.core.budget import PARTS
 from tfhooks.core.direction import direction_of
 from tfhooks.core.records import eval_name
 from tfhooks.core.secrets import safe_command, safe_params
-from tfhooks.core.verdict import Spent, bottleneck, verdict
+from tfhooks.core.verdict import bottleneck, verdict
 from tfhooks.files import (
-    OUR_FOLDER,
     RECORDS_FILE,
     as_path,
     exists,
-    is_count,
-    is_finite,
     is_folder,
     is_text,
     load_json,
     names_in,
 )
 from tfhooks.report.findings import Finding
+from tfhooks.report.status import RUNNING
+from tfhooks.report.tasks import (
+    CHIEFS_FIELDS,
+    RUN_FILE,
+    findings_in,
+    read_chief,
+    read_others,
+    row_of,
+    spent_in,
+)
 from tfhooks.writers.reading import read_records
 from tfhooks.writers.text import number_or_name
 
-RUN_FILE = os.path.join(OUR_FOLDER, "run.json")
+ETAS = ("eta_secs", "round_eta_secs")
+
+_SHOWN = ("status", "error", *CHIEFS_FIELDS, "steps", "time", "hooks", "counts")
 _SIGNS = {"min": 1, "max": -1, None: 0}
-
-
-def _dict_of(is_valid: Any) -> Any:
-    return lambda value: isinstance(value, dict) and all(map(is_valid, value.values()))
-
-
-RUN_FIELDS = {
-    "command": lambda value: isinstance(value, list) and all(isinstance(v, str) for v in value),
-    "params": _dict_of(lambda value: True),
-    "where": _dict_of(lambda value: True),
-    "steps": is_count,
-    "time": lambda value: _dict_of(is_finite)(value) and set(value) <= set(PARTS),
-    "hooks": _dict_of(is_finite),
-    "counts": _dict_of(is_count),
-    "flops_per_step": lambda value: value is None or is_finite(value),
-    "layers": _dict_of(lambda v: _dict_of(is_finite)(v) and {"parameters", "flops"} <= set(v)),
-    "findings": lambda value: isinstance(value, list) and all(map(Finding.from_json, value)),
-}
-LATER_FIELDS = {"findings"}  # The files of the first release lack these.
-
-
-def spent_in(info: Mapping[str, Any]) -> Spent:
-    """The budget in a `run.json`."""
-    secs = {part: each for part, each in info["time"].items() if part != HOOKS or not info["hooks"]}
-    secs.update({f"{HOOKS}/{name}": each for name, each in info["hooks"].items()})
-    return Spent(secs, info["counts"], info["steps"])
-
-
-def findings_in(info: Mapping[str, Any]) -> list[Finding]:
-    return [Finding.from_json(each) for each in info.get("findings", ())]
 
 
 def _recorded_directions(model_dir: str) -> dict[str, str]:
@@ -78,19 +57,28 @@ def _recorded_directions(model_dir: str) -> dict[str, str]:
     return directions
 
 
+def _each_once(tasks: list[dict[str, Any]]) -> list[Finding]:
+    """Workers run the same code, and so make the same findings. The first task's is kept."""
+    findings: dict[Hashable, Finding] = {}
+    for finding in (finding for task in tasks for finding in findings_in(task)):
+        findings.setdefault(finding.subject, finding)
+    return list(findings.values())
+
+
 class Run:
     """A `model_dir`, or a file of records. The error for a missing or damaged one names it."""
 
     def __init__(self, path: str) -> None:
         self.name, path = path, as_path("RUN", path)
         file = os.path.join(path, RUN_FILE)
-        info = load_json(file, RUN_FIELDS, LATER_FIELDS) if is_folder(path) else None
-        if is_folder(path) and info is None:
+        info = read_chief(path) if is_folder(path) else None
+        others = read_others(path, (info or {}).get("model")) if is_folder(path) else []
+        if is_folder(path) and info is None and not others:
             raise FileNotFoundError(
                 f'There is no "{file}". Give the model_dir of a job under '
                 "`tfhooks run`, or a JSONL or CSV file of records."
             )
-        has_records = info is None or exists(os.path.join(path, RECORDS_FILE))
+        has_records = not is_folder(path) or exists(os.path.join(path, RECORDS_FILE))
         self._directions = _recorded_directions(path) if is_folder(path) else {}
         self.series: dict[str, tuple[list[int], list[float]]] = {}
         self._clock: tuple[list[int], list[float]] = ([], [])
@@ -104,15 +92,23 @@ class Run:
                 steps.append(step)
                 numbers.append(value)
         timed = {p: sum(self.series[f"time/{p}"][1]) for p in PARTS if f"time/{p}" in self.series}
-        nothing: dict[str, Any] = {name: {} for name in RUN_FIELDS}
-        nothing.update(command=[], steps=0, time=timed, flops_per_step=None, findings=[])
+        nothing: dict[str, Any] = {name: {} for name in _SHOWN}
+        nothing.update(
+            command=[], steps=0, time=timed, flops_per_step=None, status=None, error=None
+        )
         self.info = {**nothing, **(info or {})}
         # An earlier version may have stored secrets.
         self.info["command"] = safe_command(self.info["command"])
         self.info["params"] = safe_params(self.info["params"])
-        self.findings = findings_in(self.info)
+        self.status: str | None = self.info["status"]
+        self.tasks = [row_of(each) for each in [self.info, *others] if each.get("task")]
+        self.findings = _each_once([self.info, *others])
         self.spent = spent_in(self.info)
         self.step = max(self._clock[0], default=0)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in (None, RUNNING)
 
     @property
     def loss(self) -> tuple[list[int], list[float]] | None:
@@ -136,7 +132,7 @@ class Run:
         """Each value's last and, where the run or the name tells which way is better, its best."""
         summary = {}
         for name, (steps, numbers) in self.series.items():
-            if not name.startswith("time/"):
+            if not name.startswith("time/") and not (name in ETAS and self.has_ended):
                 sign = _SIGNS[self._directions.get(name) or direction_of(name)]
                 finite = np.where(np.isfinite(numbers), sign * np.nan_to_num(numbers), np.inf)
                 best = int(finite.argmin()) if sign and np.isfinite(finite).any() else None
@@ -168,6 +164,7 @@ class Run:
             return number_or_name(value) if isinstance(value, float) else value
 
         values = {n: {k: strict(v) for k, v in each.items()} for n, each in self.values().items()}
-        fields = {name: self.info[name] for name in RUN_FIELDS}
+        fields = {name: self.info[name] for name in _SHOWN}
+        fields.update(tasks=self.tasks, findings=[each.as_json() for each in self.findings])
         summary = {"bottleneck": bottleneck(self.spent.secs), "verdict": verdict(self.spent)}
         return {"run": self.name, "step": self.step, **fields, **summary, "values": values}

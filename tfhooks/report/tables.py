@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 import shlex
-from typing import Any, Sequence
+import statistics
+from typing import Any, Container, Sequence
 
 import numpy as np
 from tabulate import tabulate
 
-from tfhooks.core.budget import HOOKS
+from tfhooks.core.budget import HOOKS, PARTS
 from tfhooks.core.verdict import verdict
-from tfhooks.report.runs import Run
+from tfhooks.report.runs import ETAS, Run
 from tfhooks.writers.console import short_number
 
+_MOST_TASKS, _MOST_NAMES = 12, 3
 _AXES = {"step": "step {:,.0f}", "secs": "{:,.1f} s", "flops": "{:.3g} FLOPs"}
 
 
@@ -20,7 +23,8 @@ def describe_runs(runs: Sequence[Run]) -> str:
     """It ends with each run's verdict and findings."""
     sections = _of_one(runs[0]) if len(runs) == 1 else _side_by_side(runs)
     for run in runs:
-        lines = verdict(run.spent)
+        lines = [_text(run.info["error"])] if run.info["error"] and len(runs) > 1 else []
+        lines += verdict(run.spent)
         for finding in run.findings:
             lines += ["", *map(_text, str(finding).split("\n"))]
         heading = [f"{_text(run.name)}:"] if lines and len(runs) > 1 else []
@@ -31,7 +35,7 @@ def describe_runs(runs: Sequence[Run]) -> str:
 def _of_one(run: Run) -> list[str]:
     where = ", ".join(f"{name} {value}" for name, value in run.info["where"].items())
     command = " ".join(map(shlex.quote, run.info["command"]))
-    heading = [f"{run.name}: step {run.step:,}", command, where]
+    heading = [f"{run.name}: {_ending(run)}", run.info["error"], command, where]
     values = [
         [name, _number(each["last"]), _number(each["best"]), each["best_step"] or ""]
         for name, each in _current_values(run).items()
@@ -45,7 +49,46 @@ def _of_one(run: Run) -> list[str]:
         _table(["value", "last", "best", "at step"], values),
         _table(["layer", "parameters", "FLOPs a run"], layers),
         _table(["time", "seconds"], _budget_rows([run])),
+        _tasks(run.tasks),
     ]
+
+
+def _ending(run: Run) -> str:
+    return f"{run.status} at " * bool(run.status) + f"step {run.step:,}"
+
+
+def _tasks(tasks: list[dict[str, Any]]) -> str:
+    """A large cluster has a row for each role and status, with its tasks' medians."""
+    groups: dict[Any, list[dict[str, Any]]] = {}
+    for task in tasks:
+        role = task["task"].rpartition(":")[0] if len(tasks) > _MOST_TASKS else task["task"]
+        groups.setdefault((role, task["status"]), []).append(task)
+    rows = [_task_row(group) for group in groups.values()]
+    headers = ["task", "status", "steps", "steps/s", "its time"]
+    errors: dict[str, list[dict[str, Any]]] = {}
+    for task in filter(operator.itemgetter("error"), tasks):
+        errors.setdefault(task["error"], []).append(task)
+    lines = [_text(f"{_names(group)}: {error}") for error, group in errors.items()]
+    note = ["A row of several tasks has their medians. --json has each task."]
+    table = _table(headers, rows, left=(0, 1, 4))
+    return "\n".join([table, *note * (len(rows) < len(tasks)), *lines[:_MOST_NAMES]])
+
+
+def _task_row(group: list[dict[str, Any]]) -> list[str]:
+    rates = [task["steps_per_sec"] for task in group if task["steps_per_sec"]]
+    steps = statistics.median_low(task["steps"] for task in group)
+    secs = {p: statistics.median(task["time"].get(p, 0) for task in group) for p in PARTS}
+    total, largest = sum(secs.values()), sorted(secs, key=secs.__getitem__, reverse=True)[:3]
+    shares = [f"{part} {secs[part] / total:.0%}" for part in largest if secs[part] > total / 200]
+    rate = f"{statistics.median(rates):,.4g}" if rates else ""
+    return [_names(group), group[0]["status"], f"{steps:,}" * bool(steps), rate, ", ".join(shares)]
+
+
+def _names(tasks: list[dict[str, Any]]) -> str:
+    names = [task["task"] for task in tasks]
+    if len(names) > _MOST_NAMES:
+        return f"{names[0]} and {len(names) - 1:,} more"
+    return ", ".join(names)
 
 
 def _side_by_side(runs: Sequence[Run]) -> list[str]:
@@ -59,6 +102,8 @@ def _side_by_side(runs: Sequence[Run]) -> list[str]:
     lasts = [
         [key, *_compared([v.get(key, {}).get("last") for v in values])] for key in _keys(values)
     ]
+    endings = [["status", *(run.status or "" for run in runs)]] * any(run.status for run in runs)
+    endings += [["step", *(f"{run.step:,}" for run in runs)]]
     layers = [run.info["layers"] for run in runs]
     costs = [
         [f"{layer}: {label}", *_compared(amounts, "{:,}")]
@@ -70,7 +115,7 @@ def _side_by_side(runs: Sequence[Run]) -> list[str]:
     return [
         _table(["started with", *names], differences),
         _table(["loss at", *names], _loss_rows(runs)),
-        _table(["last value", *names], [["step", *(f"{run.step:,}" for run in runs)], *lasts]),
+        _table(["last value", *names], [*endings, *lasts]),
         _table(["cost that differs", *names], costs),
         _table(["seconds", *names], _budget_rows(runs)),
     ]
@@ -81,7 +126,7 @@ def _current_values(run: Run) -> dict[str, dict[str, Any]]:
     return {
         name: each
         for name, each in run.values().items()
-        if name not in ("eta_secs", "round_eta_secs") or each["last_step"] == run.step
+        if name not in ETAS or each["last_step"] == run.step
     }
 
 
@@ -138,9 +183,9 @@ def _text(cell: Any) -> str:
     return str(cell) if str(cell).isprintable() else repr(cell)
 
 
-def _table(headers: list[str], rows: list[Any]) -> str:
+def _table(headers: list[str], rows: list[Any], left: Container[int] = (0,)) -> str:
     cells = [list(map(_text, row)) for row in rows]
-    alignment = ["left"] + ["right"] * (len(headers) - 1)
+    alignment = ["left" if column in left else "right" for column in range(len(headers))]
     return (
         tabulate(cells, list(map(_text, headers)), colalign=alignment, disable_numparse=True)
         if rows

@@ -169,6 +169,7 @@ class Control:
 
     def announce_stop(self, board: Scoreboard, step: int) -> None:
         logger.info("Stopping early at step %d: %s", step, board.reason())
+        board.training.note_stop()
         self._ended.add(board.training.model)
         self._skipped, self._skipping_since = 1, time.monotonic()
 

@@ -17,6 +17,7 @@ from tfhooks.script.imports import when_imported, when_tensorflow_is_imported
 from tfhooks.writers.trackers import end_runs
 
 if TYPE_CHECKING:
+    from tfhooks.script.endings import Endings
     from tfhooks.script.watcher import Watcher
 
 
@@ -26,8 +27,11 @@ class WatchedProcess:
     Each process prints its own summary, unless a `Pool` terminates it first.
     """
 
-    def __init__(self, arguments: argparse.Namespace, stack: contextlib.ExitStack) -> None:
-        self._arguments, self._stack = arguments, stack
+    def __init__(
+        self, arguments: argparse.Namespace, stack: contextlib.ExitStack, is_first: bool = True
+    ) -> None:
+        self._arguments, self._stack, self._is_first = arguments, stack, is_first
+        self._endings: Endings | None = None
         self._watcher: Watcher | None = None
         self._has_succeeded = self._has_relatives = False
         stack.enter_context(when_tensorflow_is_imported(self._watch))
@@ -70,20 +74,26 @@ class WatchedProcess:
             self._watcher.conclude()
 
     def _watch(self) -> None:
-        from tfhooks.script.watcher import Watcher  # It imports TensorFlow.
+        from tfhooks.script.endings import Endings  # Both import TensorFlow.
+        from tfhooks.script.watcher import Watcher
 
         self._watcher = Watcher(self._arguments)
         self._stack.enter_context(self._watcher.watching())
+        self._endings = Endings(ends_with_script=self._is_first)
+        self._stack.enter_context(self._endings.watching())
 
     def _end(self, how: str | None, *, has_succeeded: bool) -> None:
-        outcome = outcome_of(None if has_succeeded else sys.exc_info()[1])
+        cause = None if has_succeeded else sys.exc_info()[1]
         try:
             if self._watcher:
                 self._watcher.script_has(how)
         except BaseException as error:
-            outcome = outcome_of(error)
+            cause = error
             raise
         finally:
+            outcome = outcome_of(cause)
+            if self._endings:
+                self._endings.script_has_ended(cause)
             end_runs(outcome)
             if outcome is not Outcome.FINISHED:
                 repeat_warnings()  # The traceback comes next, and stays last.
@@ -93,7 +103,7 @@ class WatchedProcess:
         self._has_relatives = True
 
     def _forget_parent(self) -> None:
-        self._has_succeeded = False
+        self._has_succeeded = self._is_first = False
         if self._watcher:
             self._watcher.start_afresh()
 
@@ -123,4 +133,4 @@ class WatchedProcess:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickling this object watches the process that does so, for the rest of its life."""
-        return WatchedProcess, (self._arguments, contextlib.ExitStack())
+        return WatchedProcess, (self._arguments, contextlib.ExitStack(), False)

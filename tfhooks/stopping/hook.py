@@ -228,6 +228,7 @@ class EarlyStoppingHook(RowHook):
             return
         self._stopped, step = True, self._step()
         logger.info("%s at step %d: %s", what, step, self.stop_reason)
+        self._job.training.note_stop()
         last_step = self._patience.progress.last_step
         if last_step is not None and last_step > step:
             logger.warning(

@@ -107,8 +107,11 @@ def train_and_evaluate(
         if cause is None:
             raise
         stop = Stop("diverged", cause)
+        training.note_failure(error)
     finally:
         rounds.abort()
+    if stop.reason == "patience":
+        training.note_stop()
     logger.info("Training ends (%s): %s", *stop)
     best_step, best_value, best_checkpoint = board.best or (None, None, None)
     return TrainingResult(*stop, best_step, best_value, best_checkpoint, training.history)
