@@ -6,8 +6,9 @@ from tfhooks.compat.graphs import has_gradient_override
 from tfhooks.diagnosis.facts import flow_of, listed, step_ops, weights_to_train
 from tfhooks.diagnosis.rule import Model, Rule
 from tfhooks.graph.ancestors import handle_of, reach
-from tfhooks.graph.flow import COPIES, VARIABLES, Flow, Value, downstream, upstream
+from tfhooks.graph.flow import COPIES, Flow, Value, downstream, upstream
 from tfhooks.graph.updates import is_update
+from tfhooks.graph.variables import VARIABLES
 
 _FLAT = ("Ceil", "Floor", "FloorDiv", "PyFunc", "PyFuncStateless", "Rint", "Round", "Sign")
 _ON_PURPOSE = ("PreventGradient", "StopGradient")

@@ -9,8 +9,8 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import function_graph
 from tfhooks.graph.ancestors import reach, source_of
+from tfhooks.graph.variables import VARIABLES
 
-VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 COPIES = ("Cast", "CheckNumerics", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze")
 SELECTS = ("Select", "SelectV2")
 CONDITIONALS = ("If", "StatelessIf")

@@ -10,11 +10,12 @@ import tensorflow.compat.v1 as tf
 from tfhooks.checkpoints import sound_checkpoint_before
 from tfhooks.compat.graphs import in_tpu_loop
 from tfhooks.core.records import Row
+from tfhooks.diagnosis.not_finite.replay import largest
 from tfhooks.diagnosis.not_finite.watch import watch_of_graph
 from tfhooks.graph.places import shortened
+from tfhooks.graph.variables import definitions, squared_sums, value_between_runs
 from tfhooks.hooks.rows import RowHook
 from tfhooks.host_call.builder import HostCallBuilder, when_built
-from tfhooks.host_call.tensors import read
 from tfhooks.job.events import Event
 from tfhooks.report.findings import Finding
 
@@ -71,11 +72,7 @@ class NanGuardHook(RowHook):
 
     def begin(self) -> None:
         super().begin()
-        floats = [each for each in tf.global_variables() if each.dtype.base_dtype.is_floating]
-        with tf.name_scope("tfhooks"):
-            self._are_finite = (
-                {} if self._evaluating else {v.op.name: _is_finite(v) for v in floats}
-            )
+        self._variables = _Variables([] if self._evaluating else tf.global_variables())
         self._watch = None if self._evaluating else watch_of_graph()
         if self._watch:
             self._watch.begin(self._job, self._transport, self._metrics)
@@ -85,7 +82,7 @@ class NanGuardHook(RowHook):
         self._bad_row: Row | None = None
         self._raised, self._session = False, session
         # Such as a mask, or a best loss so far that starts out infinite.
-        self._meant_to_be = self._non_finite_variables()
+        self._meant_to_be = self._variables.not_finite(self._session)
         super()._start(session)
 
     def _on_row(self, row: Row) -> None:
@@ -100,11 +97,8 @@ class NanGuardHook(RowHook):
         """A step's loss comes from the weights before its update, and says nothing of the new."""
         if not self._in_session:
             return
-        for name in sorted(self._non_finite_variables() - self._meant_to_be):
+        for name in sorted(self._variables.not_finite(self._session) - self._meant_to_be):
             raise self._error(name, self._step())
-
-    def _non_finite_variables(self) -> set[str]:
-        return {name for name, ok in self._session.run(self._are_finite).items() if not ok}
 
     def _on_last_row(self) -> None:
         """A TPU loop that leaves NaN in the weights raises, so its run has no end."""
@@ -136,7 +130,19 @@ class NanGuardHook(RowHook):
         return NonFiniteError(name, step, value, checkpoint, finding)
 
 
-def _is_finite(variable: tf.Variable) -> tf.Tensor:
-    with tf.device(variable.device):  # So that only the answer leaves a parameter server.
-        dtype = tf.float64 if variable.dtype.base_dtype == tf.float64 else tf.float32
-        return tf.reduce_all(tf.is_finite(read(variable, dtype)))
+class _Variables:
+    """Tests variables where they are. Only those that may not be finite are fetched."""
+
+    def __init__(self, variables: list[tf.Variable]) -> None:
+        floats = (each for each in variables if each.dtype.base_dtype.is_floating)
+        copies = [(each.op.name, op) for each in floats for op in definitions(each)]
+        self._names = [name for name, _ in copies]
+        with tf.name_scope("tfhooks"):
+            self._values = [value_between_runs(op) for _, op in copies]
+            self._sums = squared_sums(self._values)
+
+    def not_finite(self, session: tf.Session) -> set[str]:
+        sums = session.run([squares for squares, _ in self._sums])
+        groups = (members for (_, members), s in zip(self._sums, sums) if not math.isfinite(s))
+        values = session.run({n: self._values[n] for members in groups for n in members})
+        return {self._names[n] for n, v in values.items() if not math.isfinite(largest(v))}

@@ -35,8 +35,7 @@ def gradient_norm(updates: Updates, takeover: Takeover, loss: tf.Tensor) -> tf.T
         return None
     job.once.explain(f"grad_norm is over the gradients of {len(by_weight)} variables, in each run.")
     totals = [
-        tf.cast(tf.convert_to_tensor(gradient), tf.float32)
-        / _scale(targets, gradient, loss, copies)
+        _unscaled(gradient, _scale(targets, gradient, loss, copies))
         for found in by_weight.values()
         for targets, gradient in found.values()
     ]
@@ -74,6 +73,11 @@ def _gradients_of_weights(updates: Updates, takeover: Takeover) -> dict[str, dic
 
 def _values(gradient: Any) -> tf.Tensor:
     return getattr(gradient, "values", gradient)
+
+
+def _unscaled(gradient: Any, scale: Any) -> tf.Tensor:
+    dense = tf.cast(tf.convert_to_tensor(gradient), tf.float32)
+    return dense / scale if isinstance(scale, tf.Tensor) else dense
 
 
 def _scale(targets: list[Any], gradient: Any, loss: tf.Tensor, copies: int) -> Any:

@@ -9,15 +9,23 @@ from __future__ import annotations
 import collections
 import os
 import re
-from typing import Any, ContextManager, Dict
+from typing import Any, Dict
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.graphs import run_after
 from tfhooks.diagnosis.not_finite.replay import RANDOM, can_run_again, inputs_of_known
-from tfhooks.diagnosis.not_finite.step import VARIABLES, Step, as_scalar, holds, value_of
+from tfhooks.diagnosis.not_finite.step import Step, as_scalar
 from tfhooks.graph.updates import is_update
+from tfhooks.graph.variables import (
+    VARIABLES,
+    beside,
+    holds,
+    squared_sums,
+    value_between_runs,
+    value_of,
+)
 
 Values = Dict[tf.Tensor, Any]
 
@@ -45,12 +53,13 @@ class Gate:
         if any(each.dtype in (tf.variant, tf.resource) for each in kept):
             self.obstacle = "a part of its input cannot be copied"
         self._unstage: Values = {}
-        self._state = {op.outputs[0]: _read(op) for op in variables if op not in step.updates}
-        self._weights = {op: _read(op) for op in step.updates}
-        self._carried = {op: _read(op) for op in self._carried_between_runs()}
-        self.after = _total(self._written())
-        terms = [*(as_scalar(each, tf.float32) for each in losses), *map(_squares, step.checked)]
-        self.before = _total(terms)
+        state = (op for op in variables if op not in step.updates)
+        self._state = {op.outputs[0]: value_between_runs(op) for op in state}
+        self._weights = {op: value_between_runs(op) for op in step.updates}
+        self._carried = {op: value_between_runs(op) for op in self._carried_between_runs()}
+        with tf.control_dependencies([step.train_op]):
+            self.after = _total(self._written())
+        self.before = _total(step.checked, *(as_scalar(each, tf.float32) for each in losses))
         if self.obstacle is None:
             self.before = self._keep_unless_finite(self.before, kept, weights)
             for update in step.held_back:  # Last, so that a fault above leaves the step as it was.
@@ -110,13 +119,13 @@ class Gate:
         return [op for op in variables if op.type in VARIABLES and holds(op).is_floating]
 
     def _written(self) -> list[tf.Tensor]:
-        """The squares of what the updates leave in the weights, unless it was checked before."""
+        """What the updates leave in the weights, unless it was checked before."""
         step, written = self._step, []
         for weight in step.updates:
             if step.is_assigned(weight):
                 continue
             rows, handle = step.changed_rows(weight), weight.outputs[0]
-            with tf.control_dependencies([step.train_op]), _beside(weight):
+            with beside(weight):
                 if rows is None:
                     value = value_of(weight)
                 elif weight.type == "VarHandleOp":
@@ -124,7 +133,7 @@ class Gate:
                     value = gather(resource=handle, indices=rows, dtype=holds(weight))
                 else:
                     value = tf.gather(handle, rows)
-                written.append(_squares(value))
+            written.append(value)
         return written
 
     def _keep_unless_finite(
@@ -136,7 +145,7 @@ class Gate:
         by_host: dict[str, Values] = collections.defaultdict(dict)
         with tf.control_dependencies([failed]):
             for tensor in [*kept, *(op.outputs[0] for op in weights)]:
-                with _beside(tensor.op):
+                with beside(tensor.op):
                     copy = _copy(tensor.op) if tensor.op in weights else tf.identity(tensor)
                 by_host[_host_of(tensor.op)][tensor] = copy
         stored = [self._store(copies, host, failed) for host, copies in by_host.items()]
@@ -171,24 +180,9 @@ def _mask_from(random: tf.Operation, step: Step) -> tf.Tensor:
     return tensor if is_a_mask else random.outputs[0]
 
 
-def _squares(tensor: tf.Tensor) -> tf.Tensor:
-    """One op, where the cheapest exact test for NaN and infinity takes two and a constant."""
-    with _beside(tensor.op):
-        return tf.nn.l2_loss(tf.cast(tensor, tf.float32))
-
-
-def _beside(op: tf.Operation) -> ContextManager[None]:
-    """Ops made in it go wherever `op` is placed. `tf.colocate_with` logs a deprecation warning."""
-    return op.graph.colocate_with(op)
-
-
-def _total(scalars: list[tf.Tensor]) -> tf.Tensor:
-    return tf.add_n(scalars) if scalars else tf.zeros([])
-
-
-def _read(variable: tf.Operation) -> tf.Tensor:
-    with _beside(variable):
-        return value_of(variable)
+def _total(tensors: list[tf.Tensor], *scalars: tf.Tensor) -> tf.Tensor:
+    terms = [*scalars, *(squares for squares, _ in squared_sums(tensors))]
+    return tf.add_n(terms) if terms else tf.zeros([])
 
 
 def _copy(variable: tf.Operation) -> tf.Tensor:

@@ -16,19 +16,17 @@ from tfhooks.diagnosis.not_finite.replay import CannotReplayError, Replay
 from tfhooks.diagnosis.not_finite.step import (
     ELEMENTWISE,
     MOVES,
-    VARIABLES,
     Cause,
     Step,
     as_scalar,
     example_in,
-    holds,
-    value_of,
 )
 from tfhooks.graph.ancestors import ByTensor, handle_behind, needed_by, reach
 from tfhooks.graph.batch import find_batch_size
 from tfhooks.graph.nodes import functions_of
 from tfhooks.graph.places import place_of
 from tfhooks.graph.tensors import is_real
+from tfhooks.graph.variables import VARIABLES, holds, value_of
 
 _SMALL = 2.0**-40  # No sum of finite values overflows once they have been multiplied by this.
 _MOST_SENT_FOR_LOOPS = 2**16

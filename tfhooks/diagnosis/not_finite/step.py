@@ -19,10 +19,9 @@ from tfhooks.graph.ancestors import (
 )
 from tfhooks.graph.gradients import Updates, skips_overflows
 from tfhooks.graph.nodes import functions_of
-from tfhooks.graph.tensors import is_variable
 from tfhooks.graph.updates import applies_gradient, is_update
+from tfhooks.graph.variables import VARIABLES, definitions, holds
 
-VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 ELEMENTWISE = frozenset(
     """Acos Acosh Add AddV2 Asin Atanh Cast Cosh Div Exp Expm1 FloorDiv FloorMod Inv Lgamma Log
     Log1p Mul Pow RealDiv Reciprocal Rsqrt RsqrtGrad Sinh Sqrt SqrtGrad Square SquaredDifference Sub
@@ -183,7 +182,7 @@ class Step:
         return hidden
 
     def _find_updates(self) -> dict[tf.Operation, list[tf.Operation]]:
-        weights = {op for each in tf.trainable_variables() for op in _definitions(each)}
+        weights = {op for each in tf.trainable_variables() for op in definitions(each)}
         updates = collections.defaultdict(list)
         for op in self.ops:
             if is_update(op.type):
@@ -218,7 +217,7 @@ class Step:
         gradients = collections.defaultdict(list)
         for _, variables, results in (call for each in noted for call in each.gradients):
             for variable, gradient in zip(variables, results):
-                for op in _definitions(variable) if gradient is not None else ():
+                for op in definitions(variable) if gradient is not None else ():
                     gradients[op].append(getattr(gradient, "values", gradient))
         direct = {
             weight: [tensor for op in ops for tensor in _given_to(op)]
@@ -239,17 +238,6 @@ def as_scalar(value: Any, dtype: tf.DType) -> tf.Tensor:
     return tensor if tensor.shape.ndims == 0 else tf.reduce_mean(tensor)
 
 
-def holds(variable: tf.Operation) -> tf.DType:
-    return variable.get_attr("dtype")
-
-
-def value_of(variable: tf.Operation) -> tf.Tensor:
-    """For an op that is made next, which then reads the variable under its own dependencies."""
-    if variable.type != "VarHandleOp":
-        return variable.outputs[0]
-    return tf.raw_ops.ReadVariableOp(resource=variable.outputs[0], dtype=holds(variable))
-
-
 def ops_inside(op: tf.Operation) -> list[tf.Operation]:
     """Those of the functions that a loop, conditional or call runs, at any depth."""
     inner = [each for graph in functions_of(op).values() for each in graph.get_operations()]
@@ -264,11 +252,6 @@ def example_in(shape: Sequence[int], index: Sequence[Any], batch: int | None) ->
 def _parts(value: Any) -> list[tf.Tensor]:
     flat = tf.nest.flatten(value, expand_composites=True)
     return [each for each in flat if isinstance(each, tf.Tensor)]
-
-
-def _definitions(variable: Any) -> list[tf.Operation]:
-    """The op that defines a variable, or one for each of a strategy's copies."""
-    return [each.op for each in getattr(variable, "values", [variable]) if is_variable(each)]
 
 
 def _argument(op: tf.Operation, *names: str) -> tf.Tensor | None:
