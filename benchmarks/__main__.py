@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-HELPERS = {"bert_job", "bert_race", "every_op", "harness"}
+HELPERS = {"bert_job", "bert_race", "every_op", "harness", "wide_job"}
 
 
 def main() -> int:

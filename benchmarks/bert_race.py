@@ -56,6 +56,8 @@ def race_berts(
 ) -> Measured:
     python = os.environ["BERT_PYTHON"]  # With TensorFlow 1.15, bert-tensorflow and tfhooks.
     _write_data(folder, config)
+    # pip compiles what it installs, such as TensorFlow. A checkout would be compiled at each start.
+    subprocess.run([python, "-m", "compileall", "-q", *tfhooks.__path__], check=True)
     starts: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     times = {name: np.zeros([2, rounds + 1]) for name in contenders}
     peaks: dict[str, dict[int, float]] = {name: {} for name in contenders}

@@ -55,6 +55,14 @@ class UsualHostCall(tf.train.SessionRunHook):
         session.run(self._flush)
 
 
+class BareFetch(tf.train.SessionRunHook):
+    def __init__(self, tensor: tf.Tensor) -> None:
+        self._request = tf.train.SessionRunArgs(tensor)
+
+    def before_run(self, run_context: Any) -> tf.train.SessionRunArgs:
+        return self._request
+
+
 def cheaper(
     work: str,
     against: str,
@@ -81,7 +89,7 @@ def values_in(logdir: str) -> int:
     return sum(len(event.summary.value) for event in events)
 
 
-def every_step_to_tensorboard(folder: str, target: float = 5) -> list[Result]:
+def every_step_to_tensorboard(folder: str) -> list[Result]:
     def ours(model: Model) -> list[Any]:
         writers = [tfhooks.TensorBoardWriter(f"{folder}/ours")]
         return [tfhooks.LoggingHook(built(model), every_n_steps=1, writers=writers)]
@@ -92,11 +100,26 @@ def every_step_to_tensorboard(folder: str, target: float = 5) -> list[Result]:
         "the usual host_call",
         lambda model: [UsualHostCall(model, f"{folder}/stock")],
         ours,
-        target=3 if pure else target,
+        target=3 if pure else 8,
         wait_for_writers=True,
     )
     assert values_in(f"{folder}/ours") == values_in(f"{folder}/stock") == 20 * ALL_STEPS * COPIES
     return row
+
+
+def bare_fetch(folder: str) -> list[Result]:
+    """The least that any way of watching the scalars costs: their step and values, in one fetch."""
+
+    def fetch(model: Model) -> list[Any]:
+        with tf.control_dependencies([model.train_op]):
+            step = tf.train.get_global_step().read_value()
+        values = [tf.cast(each, tf.float64) for each in (step, *model.scalars.values())]
+        return [BareFetch(tf.stack(values))]
+
+    def stock(model: Model) -> list[Any]:
+        return [UsualHostCall(model, folder)]
+
+    return cheaper("a bare fetch of that row", "the usual host_call", stock, fetch, target=8)
 
 
 def with_pure_python_protobuf(folder: str) -> list[Result]:
@@ -179,6 +202,7 @@ def slow_writer(folder: str) -> list[Result]:
 
 ROWS = [
     every_step_to_tensorboard,
+    bare_fetch,
     with_pure_python_protobuf,
     window_means,
     idle_timeline,

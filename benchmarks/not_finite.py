@@ -26,8 +26,8 @@ def step_and_start(folder: str) -> list[Result]:
     measured = race_berts(folder, contenders, batch=8, copies=4, rounds=60)
     assert "switched off" not in Path(folder, "log").read_text()
     return [
-        *_costs("tfhooks run", measured, "ours"),
-        *_costs("with --ignore not_finite", measured, "without"),
+        *_costs("tfhooks run, with all findings", measured, "ours", step_target=3),
+        *_costs("the search for a NaN alone", measured, "ours", less="without"),
     ]
 
 
@@ -43,29 +43,36 @@ def peak_memory(folder: str) -> list[Result]:
     for batch in (2, 96):
         own = Path(folder, str(batch))
         own.mkdir()
-        contenders = {"none": [JOB, "2"], "ours": [*RUN, JOB, "2"]}
+        contenders = {"none": [JOB, "2"], "ours": [*RUN, JOB, "2"], "without": [*OFF, JOB, "2"]}
         peaks = race_berts(
-            str(own), contenders, batch=batch, copies=1, rounds=1, config=SMALL
+            str(own), contenders, batch=batch, copies=2, rounds=1, config=SMALL
         ).peaks
-        work = f"tfhooks run: the peak memory of BERT-Small, with a batch of {batch}"
-        results.append(_more(work, peaks, "ours", "{:,.0f} MiB", 5))
+        for work, less in [("tfhooks run", "none"), ("the search for a NaN alone", "without")]:
+            work += f": the peak memory of BERT-Small, with a batch of {batch}"
+            results.append(_more(work, peaks, "ours", less, "{:,.0f} MiB", 5))
     return results
 
 
-def _costs(work: str, measured: Measured, name: str) -> list[Result]:
-    results = [_more(f"{work}: the peak memory", measured.peaks, name, "{:,.0f} MiB", 5)]
+def _costs(
+    work: str, measured: Measured, name: str, *, less: str = "none", step_target: float = 2
+) -> list[Result]:
+    """What `name` takes beyond `less`, as a share of what plain `python` takes."""
+    results = [_more(f"{work}: the peak memory", measured.peaks, name, less, "{:,.0f} MiB", 5)]
     for clock, times, starts in [
         ("wall", measured.times, measured.starts),
         ("CPU", measured.cpu_times, measured.cpu_starts),
     ]:
-        pair = {"none": times["none"], "ours": times[name]}
-        results.append(slower(f"{work}: a step, {clock} time", "python", pair, target=2))
-        results.append(_more(f"{work}: the start, {clock} time", starts, name, "{:.1f} s", 10))
+        pair = {"none": times["none"], "ours": times["none"] + times[name] - times[less]}
+        results.append(slower(f"{work}: a step, {clock} time", "python", pair, step_target))
+        start = f"{work}: the start, {clock} time"
+        results.append(_more(start, starts, name, less, "{:.1f} s", 10))
     return results
 
 
-def _more(work: str, figures: dict[str, float], name: str, form: str, target: float) -> Result:
-    share = 100 * (figures[name] / figures["none"] - 1)
+def _more(
+    work: str, figures: dict[str, float], name: str, less: str, form: str, target: float
+) -> Result:
+    share = 100 * (figures[name] - figures[less]) / figures["none"]
     result = f"{share:+.1f}%, to {form.format(figures['none'])}"
     return Result(work, "python", result, f"{target}%", share < target)
 

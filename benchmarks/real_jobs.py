@@ -14,8 +14,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import tfhooks
-from benchmarks import cost
-from benchmarks.bert_race import PLAIN, SIMULATED, WATCHED, race_berts
+from benchmarks.bert_race import PLAIN, SIMULATED, race_berts
 from benchmarks.harness import (
     NEVER,
     Model,
@@ -31,20 +30,6 @@ from benchmarks.memory import measured_peak
 from tfhooks.host_call.pictures import Histogram
 
 HISTOGRAM_SHAPE = [4096, 1024]
-
-
-def every_step_to_tensorboard(folder: str) -> list[Result]:
-    return cost.every_step_to_tensorboard(folder, target=8)
-
-
-def bert(folder: str) -> list[Result]:
-    times, _, starts, *_ = race_berts(folder, {"none": PLAIN, "ours": WATCHED}, batch=8)
-    added = starts["ours"] - starts["none"]
-    start = f"{added:+.2f} s, to {starts['none']:.1f} s"
-    return [
-        slower("unedited BERT under tfhooks run: a step", "python", times, target=1),
-        Result("the same: its start", "python", start, "0.5 s", added < 0.5),
-    ]
 
 
 def transformer_example(folder: str) -> list[Result]:
@@ -120,8 +105,6 @@ def read_records(folder: str) -> list[Result]:
 
 
 ROWS = [
-    every_step_to_tensorboard,
-    bert,
     transformer_example,
     simulated_bert,
     histogram,

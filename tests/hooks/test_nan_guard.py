@@ -89,6 +89,27 @@ def test_large_values_are_no_alarm(tmp_path):
     assert Job(2, tmp_path, watch).train(4).step == 4
 
 
+@pytest.mark.parametrize("use_resource", [False, True])
+def test_it_names_the_spoilt_one_of_several_variables_of_one_shape(tmp_path, use_resource):
+    values = {"high": np.inf, "low": -np.inf, "huge": 3e38, "spoilt": 1.0, "plain": 1.0}
+    with tf.Graph().as_default():
+        variables = {
+            name: tf.Variable([value, 0.0], name=name, use_resource=use_resource)
+            for name, value in values.items()
+        }
+        step = tf.assign_add(tf.train.get_or_create_global_step(), 1)
+        train_op = variables["spoilt"].assign_add([0.0, 1.0] / tf.cast(step - 4, tf.float32))
+        hooks = [tfhooks.NanGuardHook({"counter": step})]
+        session = tf.train.MonitoredTrainingSession(
+            checkpoint_dir=str(tmp_path), save_checkpoint_steps=1, hooks=hooks
+        )
+        for _ in range(3):
+            session.run(train_op)
+        with pytest.raises(tfhooks.NonFiniteError) as raised, session:
+            session.run(train_op)
+    assert (raised.value.name, raised.value.step) == ("spoilt", 4)
+
+
 def test_none_is_refused():
     with pytest.raises(TypeError, match="HostCallBuilder itself"):
         tfhooks.NanGuardHook(None)

@@ -11,8 +11,8 @@ from tfhooks.core.window import Metric
 from tfhooks.graph.tensors import is_variable
 from tfhooks.host_call.tensors import read
 
-# Vectors of "integers", the step first, "floats", "doubles" and "pictures". The host gets each
-# core's in turn.
+# Vectors of "integers", "floats", "doubles" and "pictures". The first begins with the step. The
+# host gets each core's in turn.
 Packed = Dict[str, tf.Tensor]
 
 _DTYPES = {"integers": tf.int64, "floats": tf.float32, "doubles": tf.float64}
@@ -46,13 +46,11 @@ class Column(NamedTuple):
     def vector(self) -> str:
         """The one that carries this value without losing digits."""
         dtype = self.value.dtype.base_dtype
-        if dtype in (tf.float64, tf.uint64):
+        # Off a TPU, one vector takes the fewest ops. Automatic mixed precision would round a
+        # float32 one to float16 if one of its values is float16, but it leaves float64 alone.
+        if dtype in (tf.float64, tf.uint64) or not in_tpu_loop():
             return "doubles"
-        if not dtype.is_floating:
-            return "integers"
-        # Off a TPU, automatic mixed precision would round a whole float32 vector to float16 if
-        # one of its values is float16. It leaves float64 alone.
-        return "floats" if in_tpu_loop() else "doubles"
+        return "floats" if dtype.is_floating else "integers"
 
 
 class Scalar(NamedTuple):
@@ -75,6 +73,7 @@ class Layout:
         columns = [c for s in scalars.values() for c in (s.column, s.denominator) if c is not None]
         columns += (counts or {}).values()
         self._vectors = {key: [c for c in columns if c.vector == key] for key in _DTYPES}
+        self._first = "integers" if in_tpu_loop() else "doubles"
         self._columns = [column for vector in self._vectors.values() for column in vector]
         index = {id(column): i for i, column in enumerate(self._columns, start=1)}
         self.width = 1 + len(columns)
@@ -86,9 +85,9 @@ class Layout:
         self.integers = [n for n, s in scalars.items() if s.column.value.dtype.is_integer]
 
     def pack(self, step: tf.Tensor) -> Packed:
-        """On the device. Integers travel apart, since a float32 counts exactly only to 2**24."""
+        """On the device. A TPU's integers travel apart, as a float32 is exact only to 2**24."""
         scalars = {k: _read_after(step, self._vectors[k], dtype) for k, dtype in _DTYPES.items()}
-        scalars["integers"].insert(0, step)
+        scalars[self._first].insert(0, tf.cast(step, _DTYPES[self._first]))
         packed = {key: tf.stack(values) for key, values in scalars.items() if values}
         if "doubles" in packed and in_tpu_loop():
             packed["doubles"] = _as_floats(packed["doubles"])
@@ -97,9 +96,9 @@ class Layout:
     def combine(self, packed: Packed) -> tf.Tensor:
         """On the host: the row, as float64."""
         vectors = [_as_doubles(packed[key], _DTYPES[key]) for key in _DTYPES if key in packed]
-        count = vectors[0].shape.num_elements() // (1 + len(self._vectors["integers"]))
+        count = vectors[0].shape.num_elements() // (1 + len(self._vectors[self._first]))
         if count == 1:
-            return tf.concat(vectors, axis=0)
+            return vectors[0] if len(vectors) == 1 else tf.concat(vectors, axis=0)
         cores = tf.concat([tf.reshape(vector, [count, -1]) for vector in vectors], axis=1)
         wanted = ["first", *(column.reduce for column in self._columns)]
         used = sorted(set(wanted))

@@ -104,11 +104,14 @@ class TensorBoardWriter(FileWriter):
     def _encode(self, step: int, values: Mapping[str, float], at: float) -> bytes:
         # Two serialised messages in a row are read as one with the fields of both.
         head = tf.Event(wall_time=at, step=step).SerializeToString()
-        floats = array.array("f", values.values())  # Unlike struct, it lets a value overflow.
-        if math.isinf(sum(floats)):
+        encode = _summary_encoder(tuple(values))
+        try:
+            return head + encode(values.values())
+        except OverflowError:
+            floats = array.array("f", values.values())  # Unlike struct, it lets a value overflow.
             for name in (n for n, f in zip(values, floats) if math.isinf(f) and f != values[n]):
                 self._once.warn(f'"{name}" is beyond float32, so TensorBoard shows it as infinite.')
-        return head + _summary_encoder(tuple(values))(floats)
+            return head + encode(floats)
 
 
 def _new_name() -> str:
@@ -127,7 +130,7 @@ def _summary_encoder(tags: tuple[str, ...]) -> Callable[[Iterable[float]], bytes
     """A function from the values of these tags to a serialised `Event` with their summary.
 
     It fills in a template, where each value is the last four bytes of its entry. For 20 values
-    that takes 2.5 µs. Setting the fields takes 6.5 µs, and 153 µs with pure-Python protobuf.
+    that is several times as fast as setting the fields, and 60 times with pure-Python protobuf.
     """
     entries = [tf.Summary.Value(tag=tag, simple_value=0.0) for tag in tags]
     event = tf.Event(summary=tf.Summary(value=entries)).SerializeToString()
@@ -135,7 +138,14 @@ def _summary_encoder(tags: tuple[str, ...]) -> Callable[[Iterable[float]], bytes
     ends = list(itertools.accumulate([len(event) - sum(sizes), *sizes]))[1:]
     fixed = [event[start : end - 4] for start, end in zip([0, *ends], ends)]
     pack = struct.Struct("<" + "".join(f"{len(part)}sf" for part in fixed)).pack
-    return lambda values: pack(*itertools.chain.from_iterable(zip(fixed, values)))
+    template: list[object] = [each for part in fixed for each in (part, None)]
+
+    def encode(values: Iterable[float]) -> bytes:
+        fields = template.copy()
+        fields[1::2] = values
+        return pack(*fields)
+
+    return encode
 
 
 class EventFiles(Sink):
