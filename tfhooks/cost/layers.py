@@ -7,10 +7,12 @@ outer scopes: Keras 2 has "dense/kernel" beside "model/dense/MatMul".
 
 from __future__ import annotations
 
+import functools
 import re
-from collections import defaultdict
-from typing import Tuple
+from collections import Counter, defaultdict
+from typing import Callable, Tuple
 
+from tfhooks.core.arguments import whole_number
 from tfhooks.cost.ops import VARIABLES, Op
 from tfhooks.graph.gradients import GRADIENT_SUFFIX, GRADIENTS_SCOPE, is_gradient
 
@@ -19,6 +21,7 @@ Scopes = Tuple[str, ...]
 NO_SCOPE = "(no scope)"
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 
+_USUAL_DEPTH = 2
 # TensorFlow inlines a loop's or a conditional's function as "while/body/_7/<the op's own name>".
 _INLINED = re.compile(r"/(?:body|cond|then|else|branch\d+)/_\d+(?=/)")
 _PLUMBING = re.compile(
@@ -139,3 +142,23 @@ class Places:
             if len(self._by_ending.get(scopes[:n], ())) == 1:
                 return self._by_ending[scopes[:n]][0], scopes[n:]
         return (), scopes
+
+
+def layer_namer(amounts: list[tuple[Scopes, int]], depth: int | None) -> Callable[[Scopes], str]:
+    """A function from scopes to their row's name.
+
+    With no `depth` it is 2, and more for a layer that would have over half of the amounts.
+    """
+    if depth is not None:
+        return functools.partial(layer_name, depth=whole_number("depth", depth))
+    sums: Counter[Scopes] = Counter()
+    for layer, amount in amounts:
+        sums.update({layer[:n]: amount for n in range(len(layer) + 1)})
+
+    def name_of(layer: Scopes) -> str:
+        depth = _USUAL_DEPTH
+        while depth < len(layer) and 2 * sums[layer[:depth]] > sums[()]:
+            depth += 1
+        return layer_name(layer, depth)
+
+    return name_of

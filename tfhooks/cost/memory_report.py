@@ -6,8 +6,8 @@ import collections
 from typing import Any, Callable, NamedTuple
 
 from tfhooks.core.hardware import GIB, Device
-from tfhooks.cost.layers import Scopes
-from tfhooks.cost.tables import as_table, few_rows, in_table_order, layer_namer, wrapped
+from tfhooks.core.tables import as_table, few_rows, in_table_order, wrapped
+from tfhooks.cost.layers import Scopes, layer_namer
 
 KINDS = ("weights", "optimizer", "activations")
 WEIGHTS, STATE, ACTIVATIONS = KINDS

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from typing import Any, Iterable, NamedTuple
 
 from tfhooks.core.arguments import whole_number
-from tfhooks.cost.layers import BACKWARD, FORWARD, OPTIMIZER, Scopes, layer_name
-from tfhooks.cost.tables import as_table, few_rows, in_table_order, layer_namer, shortened, wrapped
+from tfhooks.core.tables import as_table, few_rows, in_table_order, shortened, wrapped
+from tfhooks.cost.layers import BACKWARD, FORWARD, OPTIMIZER, Scopes, layer_name, layer_namer
 
 _PHASES = (FORWARD, BACKWARD, OPTIMIZER)
 _COLUMNS = ("parameters", FORWARD, BACKWARD, "flops")

@@ -11,6 +11,7 @@ from typing import Any, Collection, Iterator, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from tfhooks.core.records import as_cell
+from tfhooks.core.tables import as_table, in_table_order
 from tfhooks.cost import layers
 from tfhooks.cost.count import count_step
 from tfhooks.cost.inputs import is_input
@@ -18,7 +19,6 @@ from tfhooks.cost.layers import BACKWARD, FORWARD, Places
 from tfhooks.cost.ops import Op, Shape, as_shape, refined
 from tfhooks.cost.report import describe_uncounted
 from tfhooks.cost.rules import is_product
-from tfhooks.cost.tables import as_table, in_table_order
 from tfhooks.graph.ancestors import reach
 from tfhooks.graph.gradients import is_gradient
 

@@ -1,43 +1,18 @@
-"""Tables by layer that fit a terminal."""
+"""Tables that fit a terminal."""
 
 from __future__ import annotations
 
-import functools
 import re
 import shutil
 import textwrap
-from collections import Counter, defaultdict
-from typing import Any, Callable, Container, Iterable, Mapping, Sequence
+from collections import defaultdict
+from typing import Any, Container, Iterable, Mapping, Sequence
 
 from tabulate import tabulate
 
-from tfhooks.core.arguments import whole_number
-from tfhooks.cost.layers import Scopes, layer_name
-
-_USUAL_DEPTH = 2
 _MOST_ROWS = 30
 _USUAL_WIDTH = 100  # For output that goes to a file or a pipe.
 _NARROWEST_NAME = 24
-
-
-def layer_namer(amounts: list[tuple[Scopes, int]], depth: int | None) -> Callable[[Scopes], str]:
-    """A function from scopes to their row's name.
-
-    With no `depth` it is 2, and more for a layer that would have over half of the amounts.
-    """
-    if depth is not None:
-        return functools.partial(layer_name, depth=whole_number("depth", depth))
-    sums: Counter[Scopes] = Counter()
-    for layer, amount in amounts:
-        sums.update({layer[:n]: amount for n in range(len(layer) + 1)})
-
-    def name_of(layer: Scopes) -> str:
-        depth = _USUAL_DEPTH
-        while depth < len(layer) and 2 * sums[layer[:depth]] > sums[()]:
-            depth += 1
-        return layer_name(layer, depth)
-
-    return name_of
 
 
 def in_table_order(names: Iterable[str]) -> list[str]:
@@ -90,7 +65,7 @@ def as_table(
     if shorten is None:
         return table
     rule = table.splitlines()[1]
-    room = max(len(rule.split()[shorten]) + _width() - len(rule), _NARROWEST_NAME)
+    room = max(len(rule.split()[shorten]) + terminal_width() - len(rule), _NARROWEST_NAME)
     rows = [[*row[:shorten], shortened(row[shorten], room), *row[shorten + 1 :]] for row in rows]
     return as_table(headers, rows, left)
 
@@ -99,7 +74,9 @@ def wrapped(lines: Iterable[str]) -> str:
     """Sentences, broken between words at the terminal's width. A line keeps its indent."""
     options: Any = {"break_long_words": False, "break_on_hyphens": False}
     return "\n".join(
-        textwrap.fill(line, _width(), subsequent_indent="    " * line.startswith(" "), **options)
+        textwrap.fill(
+            line, terminal_width(), subsequent_indent="    " * line.startswith(" "), **options
+        )
         for line in lines
     )
 
@@ -113,5 +90,5 @@ def shortened(text: str, room: int) -> str:
     )
 
 
-def _width() -> int:
+def terminal_width() -> int:
     return shutil.get_terminal_size((_USUAL_WIDTH, 0)).columns
