@@ -125,6 +125,8 @@ class InfeedWait:
 
 
 def _reads_input(op: tf.Operation) -> bool:
+    if any("AccumulatorApplyGradient" in each.type for each in op.control_inputs):
+        return False  # With this dequeue, SyncReplicasOptimizer waits for the other workers.
     is_from_python = "PyFunc" in op.type and bool(op.outputs) and not list(op.inputs)
     return is_from_python or _READS_INPUT.fullmatch(op.type) is not None
 
