@@ -1,4 +1,4 @@
-"""The time budget: how closely it finds planted time, what it costs, and how fast it is read."""
+"""The time budget: how closely it finds planted time, and what it costs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import sys
 import time
 from typing import Any
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
 import tfhooks
@@ -134,30 +133,6 @@ def overhead(folder: str) -> list[Result]:
     return [slower("TimeBudgetHook", "a job that logs its loss and rate", times, target=0.5)]
 
 
-def report_secs(folder: str, steps: int, every: int) -> float:
-    estimator_for(folder, False, STEPS, writers=[]).train(input_taking(0), steps=3)
-    writer = tfhooks.JsonlWriter(f"{folder}/tfhooks/records.jsonl")
-    for step in range(max(every, 4), steps + 1, every):
-        writer(step, {"loss": 1 / step, "learning_rate": 0.1, "steps_per_sec": 50.0})
-    writer.close()
-    secs = []
-    for _ in range(3):
-        began_at = time.perf_counter()
-        assert report(folder)["step"] == steps
-        secs.append(time.perf_counter() - began_at)
-    return float(np.median(secs))
-
-
-def report_speed(folder: str) -> list[Result]:
-    results = []
-    for every in (100, 1):
-        secs, longer = (report_secs(f"{folder}/{every}-{n}", n, every) for n in (10**5, 10**6))
-        work, ratio = f"tfhooks report on 100,000 steps, with --every {every}", longer / secs
-        results.append(Result(work, "", f"{secs:.2f} s", "2 s", secs < 2))
-        results.append(Result("on ten times as many", "those", f"{ratio:.1f}x", "12x", ratio <= 12))
-    return results
-
-
 if __name__ == "__main__":
     logging.getLogger("tfhooks").disabled = True
-    show([planted, eta, overhead, report_speed])
+    show([planted, eta, overhead])

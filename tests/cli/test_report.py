@@ -139,6 +139,12 @@ def test_a_plot_keeps_names_as_text(capsys):
     assert ".png, .svg, .pdf" in capsys.readouterr().err
 
 
+def test_reading_a_local_run_does_not_load_tensorflow():
+    program = "import sys, tfhooks.cli; sys.exit(tfhooks.cli.main() or 'tensorflow' in sys.modules)"
+    command = [sys.executable, "-c", program, "report", stored_run("a", [3, 2], 0.1)]
+    assert subprocess.run(command, stdout=subprocess.DEVNULL).returncode == 0
+
+
 def test_a_reader_that_has_gone_gets_no_traceback():
     read, write = os.pipe()
     os.close(read)
@@ -146,3 +152,77 @@ def test_a_reader_that_has_gone_gets_no_traceback():
     result = subprocess.run(command, stdout=write, stderr=subprocess.PIPE)
     os.close(write)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize(
+    ("requirements", "code"),
+    [
+        (["loss<=2"], 0),
+        (["loss<2"], 1),  # It was 1 before, but the newest value counts.
+        ([" loss >= 2e0 ", "step>29"], 0),
+        (["loss>2", "step>29"], 1),
+        (["loss<=50%"], 0),
+        (["loss<49%"], 1),
+    ],
+)
+def test_a_requirement_is_about_the_last_runs_newest_value(requirements, code, capsys):
+    runs = stored_run("old", [3, 4], 1), stored_run("new", [5, 1, 2], 1)
+    flags = [f"--require={each}" for each in requirements]
+    assert main(["report", "--json", *flags, *runs]) == code
+    out, err = capsys.readouterr()
+    assert len(json.loads(out)) == 2
+    assert (len(err.splitlines()), err.count("Not met")) == (len(requirements), code)
+
+
+@pytest.mark.parametrize(
+    ("requirement", "message"),
+    [
+        ("loss=2", "is not a key"),
+        ("loss<=two", "is not a key"),
+        ("loss<nan", "is not a key"),
+        ("1<loss<3", "is not a key"),
+        ("<=2", "is not a key"),
+        ("los<=2", "The nearest are 'loss'"),
+        ("loss<=95%", "such as 0.95"),
+    ],
+)
+def test_a_requirement_that_cannot_be_applied_is_one_line(requirement, message, capsys):
+    assert main(["report", "--require", requirement, stored_run("a", [1], 1)]) == 2
+    out, err = capsys.readouterr()
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert message in err
+
+
+@pytest.mark.parametrize(
+    ("status", "loss", "code"),
+    [("stopped", 1, 0), ("failed", 1, 1), ("running", 1, 1), ("finished", float("-inf"), 1)],
+)
+def test_a_run_that_failed_was_lost_or_diverged_meets_no_requirement(status, loss, code):
+    stored = {**json.loads(NEWEST_SAMPLE.read_text()), "status": status}  # It is years old.
+    assert main(["report", "--require", "loss<2", stored_run("a", [loss], 1, **stored)]) == code
+
+
+def test_the_later_value_of_a_step_wins_whatever_else_its_record_holds(capsys):
+    writer = tfhooks.JsonlWriter("log.jsonl")
+    for step, values in [
+        (2, {"loss": 1}),
+        (2, {"x": 0, "loss": 2}),
+        (2, {"loss": 4}),
+        (1, {"loss": 3}),
+    ]:
+        writer(step, values)
+    writer.close()
+    [run] = json.loads(report(capsys, "--json", "log.jsonl"))
+    assert run["values"]["loss"] == {"last": 4, "last_step": 2, "best": 3, "best_step": 1}
+
+
+@pytest.mark.parametrize("count", [3, 100])
+def test_any_number_of_runs_fits_a_terminal(count, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    names = [f"experiments/of/the/last/week/trial_{number}" for number in range(count)]
+    for number, name in enumerate(names):
+        command = ["train.py", f"--width={number}", f"--model_dir={name}"]
+        stored_run(name, [number + 0.5], 1, command=command, time={"compute": 5.0})
+    shown = report(capsys, *names)
+    assert max(map(len, shown.splitlines())) <= 80
+    assert ("trial_7 10 7.5 7 compute" if count == 100 else "--width 0 1 2") in rows(shown)

@@ -141,6 +141,14 @@ def _add_report(commands: Any) -> None:
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN", help="a model_dir, or a JSONL or CSV file of records")
     add("--json", action="store_true", help="print a list with an object for each run")
+    add(
+        "--require",
+        action="append",
+        default=[],
+        metavar='"KEY<=VALUE"',
+        help="exit with 1 unless the last RUN's newest KEY meets this; <, > and >= work too, and a "
+        "VALUE such as 95%% is a share of the first RUN's; may be repeated",
+    )
     add("--plot", metavar="FILE", help="draw the losses and the budgets, as PNG, SVG or PDF")
 
 

@@ -15,6 +15,7 @@ from tfhooks.diagnosis.moving_statistics import UpdatesNotRun
 from tfhooks.diagnosis.not_finite.rule import NotFinite
 from tfhooks.diagnosis.repeats import RepeatedInput
 from tfhooks.diagnosis.rule import Rule
+from tfhooks.diagnosis.stragglers import Straggler
 from tfhooks.diagnosis.training_mode import TrainingModeEvaluation
 from tfhooks.diagnosis.updates import WeightsUnchanged
 
@@ -37,6 +38,7 @@ BUILT_IN: tuple[type[Rule], ...] = (
     RepeatedInput,
     OrderedLabels,
     MemoryGrows,
+    Straggler,
 )
 
 

@@ -21,6 +21,7 @@ from tfhooks.core.budget import TimeBudget, by_hook, by_part
 from tfhooks.core.cluster import count_tasks, is_chief, this_task
 from tfhooks.core.locks import Lock
 from tfhooks.core.log import Once, logger
+from tfhooks.core.pace import Pace
 from tfhooks.core.secrets import safe_command, safe_params
 from tfhooks.core.verdict import Spent
 from tfhooks.cost.count import count_flops
@@ -66,6 +67,7 @@ class RunFile(Writer):
     def __init__(self, model_dir: str | None, budget: TimeBudget, resume: ResumeFile) -> None:
         self._model_dir, self._budget, self._resume = model_dir or "", budget, resume
         self.findings, self.status = Findings(), Status()
+        self.pace = Pace(budget.read)
         self.rounds = self.step = self.passes = self._own_steps_before = 0
         self.is_training = self._has_news = self._has_had_a_session = False
         self._before = self.spent = Spent({})
@@ -175,7 +177,7 @@ class RunFile(Writer):
         if earlier is not None:
             kept = ["model", *(CHIEFS_FIELDS if self._is_chief else ())]
             self._facts.update({name: earlier.get(name) for name in kept})
-            self._before, self.step = spent_in(earlier), earlier.get("step", 0)
+            self._before, self.step = spent_in(earlier), earlier["step"]
             self._own_steps_before = earlier.get("own_steps", earlier["steps"])
             self.findings.take_over(
                 findings_in(earlier), of_the_code=self._is_chief and not self.rounds
@@ -252,6 +254,7 @@ class RunFile(Writer):
             "time": {part: max(each, 0.0) for part, each in by_part(total.secs).items()},
             "hooks": {name: each for name, each in by_hook(total.secs).items() if each > 0},
             "counts": {name: count for name, count in total.counts.items() if count > 0},
+            "pace": [[round(each, 6) for each in span] for span in self.pace.spans],
             "findings": [finding.as_json() for finding in self.findings],
         }
 

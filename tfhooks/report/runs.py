@@ -15,16 +15,16 @@ from tfhooks.core.records import eval_name
 from tfhooks.core.secrets import safe_command, safe_params
 from tfhooks.core.verdict import bottleneck, verdict
 from tfhooks.files import (
-    RECORDS_FILE,
     as_path,
-    exists,
     is_folder,
     is_text,
     load_json,
     names_in,
 )
+from tfhooks.report.curves import Curve, Curves
 from tfhooks.report.findings import Finding
 from tfhooks.report.status import RUNNING
+from tfhooks.report.stragglers import stragglers_among
 from tfhooks.report.tasks import (
     CHIEFS_FIELDS,
     RUN_FILE,
@@ -34,7 +34,7 @@ from tfhooks.report.tasks import (
     row_of,
     spent_in,
 )
-from tfhooks.writers.reading import read_records
+from tfhooks.writers.reading import records_in
 from tfhooks.writers.text import number_or_name
 
 ETAS = ("eta_secs", "round_eta_secs")
@@ -60,9 +60,11 @@ def _recorded_directions(model_dir: str) -> dict[str, str]:
 def _each_once(tasks: list[dict[str, Any]]) -> list[Finding]:
     """Workers run the same code, and so make the same findings. The first task's is kept."""
     findings: dict[Hashable, Finding] = {}
+    stragglers = {finding.subject: finding for finding in stragglers_among(tasks)}
     for finding in (finding for task in tasks for finding in findings_in(task)):
-        findings.setdefault(finding.subject, finding)
-    return list(findings.values())
+        if finding.subject not in stragglers:  # The chief compared the tasks at an earlier time.
+            findings.setdefault(finding.subject, finding)
+    return [*findings.values(), *stragglers.values()]
 
 
 class Run:
@@ -78,20 +80,15 @@ class Run:
                 f'There is no "{file}". Give the model_dir of a job under '
                 "`tfhooks run`, or a JSONL or CSV file of records."
             )
-        has_records = not is_folder(path) or exists(os.path.join(path, RECORDS_FILE))
         self._directions = _recorded_directions(path) if is_folder(path) else {}
-        self.series: dict[str, tuple[list[int], list[float]]] = {}
-        self._clock: tuple[list[int], list[float]] = ([], [])
-        for step, values in read_records(path) if has_records else []:
-            self._clock[0].append(step)
-            self._clock[1].append(values.time)
-            for name, value in values.items():
-                if name not in self.series:
-                    self.series[name] = [], []
-                steps, numbers = self.series[name]
-                steps.append(step)
-                numbers.append(value)
-        timed = {p: sum(self.series[f"time/{p}"][1]) for p in PARTS if f"time/{p}" in self.series}
+        try:
+            self.series = Curves(records_in(path))
+        except FileNotFoundError:
+            if not is_folder(path):
+                raise
+            self.series = Curves([])
+        parts = [part for part in PARTS if f"time/{part}" in self.series]
+        timed = {part: float(self.series[f"time/{part}"].numbers.sum()) for part in parts}
         nothing: dict[str, Any] = {name: {} for name in _SHOWN}
         nothing.update(
             command=[], steps=0, time=timed, flops_per_step=None, status=None, error=None
@@ -104,14 +101,14 @@ class Run:
         self.tasks = [row_of(each) for each in [self.info, *others] if each.get("task")]
         self.findings = _each_once([self.info, *others])
         self.spent = spent_in(self.info)
-        self.step = max(self._clock[0], default=0)
+        self.step = self.series.last_step
 
     @property
     def has_ended(self) -> bool:
         return self.status not in (None, RUNNING)
 
     @property
-    def loss(self) -> tuple[list[int], list[float]] | None:
+    def loss(self) -> Curve | None:
         return self.series.get("mean_loss") or self.series.get("loss")
 
     @property
@@ -134,30 +131,35 @@ class Run:
         for name, (steps, numbers) in self.series.items():
             if not name.startswith("time/") and not (name in ETAS and self.has_ended):
                 sign = _SIGNS[self._directions.get(name) or direction_of(name)]
-                finite = np.where(np.isfinite(numbers), sign * np.nan_to_num(numbers), np.inf)
-                best = int(finite.argmin()) if sign and np.isfinite(finite).any() else None
+                is_finite = np.isfinite(numbers)
+                has_best = sign and is_finite.any()
+                best = np.where(is_finite, sign * numbers, np.inf).argmin() if has_best else None
                 summary[name] = {
-                    "last": numbers[-1],
-                    "last_step": steps[-1],
-                    "best": None if best is None else numbers[best],
-                    "best_step": None if best is None else steps[best],
+                    "last": float(numbers[-1]),
+                    "last_step": int(steps[-1]),
+                    "best": None if best is None else float(numbers[best]),
+                    "best_step": None if best is None else int(steps[best]),
                 }
         return summary
 
-    def axis(self, kind: str, steps: list[int]) -> np.ndarray | None:
+    def axis(self, kind: str, steps: np.ndarray) -> np.ndarray | None:
         """The "step", "secs" or "flops" that the job had behind it at these steps, if known."""
         if kind == "step":
-            return np.array(steps, float)
+            return steps
         if kind == "flops":
             counted = self.series.get("total_flops")
             each = (
                 counted[1][-1] / max(counted[0][-1], 1) if counted else self.info["flops_per_step"]
             )
-            return np.array(steps, float) * each if each else None
+            return steps * each if each else None
         parts = [self.series[name] for name in self.series if name.startswith("time/")]
         if not parts:  # Then the time between two starts of the job counts too.
-            return np.interp(steps, *self._clock) - self._clock[1][0]
-        return np.sum([np.interp(steps, [0, *at], np.cumsum([0, *s])) for at, s in parts], axis=0)
+            times = self.series.times
+            return np.interp(steps, *times) - times.numbers[0]
+        secs = np.zeros(len(steps))
+        for at, amounts in parts:
+            secs += np.interp(steps, np.append(0, at), np.append(0, amounts).cumsum())
+        return secs
 
     def as_json(self) -> dict[str, Any]:
         def strict(value: Any) -> Any:

@@ -2,34 +2,45 @@
 
 from __future__ import annotations
 
-import operator
 import shlex
-import statistics
-from typing import Any, Container, Sequence
+from typing import Any, Sequence
 
 import numpy as np
-from tabulate import tabulate
 
-from tfhooks.core.budget import HOOKS, PARTS
+from tfhooks.core.budget import HOOKS
+from tfhooks.core.tables import few_rows
 from tfhooks.core.verdict import verdict
+from tfhooks.report.cells import number, printable, table, too_wide_by
+from tfhooks.report.cluster import describe_tasks
+from tfhooks.report.overview import describe_many
 from tfhooks.report.runs import ETAS, Run
-from tfhooks.writers.console import short_number
+from tfhooks.report.stragglers import KIND as STRAGGLER
 
-_MOST_TASKS, _MOST_NAMES = 12, 3
+_MOST_SIDE_BY_SIDE, _MOST_STRAGGLERS = 4, 2
 _AXES = {"step": "step {:,.0f}", "secs": "{:,.1f} s", "flops": "{:.3g} FLOPs"}
 
 
 def describe_runs(runs: Sequence[Run]) -> str:
     """It ends with each run's verdict and findings."""
     sections = _of_one(runs[0]) if len(runs) == 1 else _side_by_side(runs)
+    if len(runs) > _MOST_SIDE_BY_SIDE and any(map(too_wide_by, sections)):
+        return describe_many(runs)
     for run in runs:
-        lines = [_text(run.info["error"])] if run.info["error"] and len(runs) > 1 else []
+        lines = [printable(run.info["error"])] if run.info["error"] and len(runs) > 1 else []
         lines += verdict(run.spent)
-        for finding in run.findings:
-            lines += ["", *map(_text, str(finding).split("\n"))]
-        heading = [f"{_text(run.name)}:"] if lines and len(runs) > 1 else []
+        lines += _findings(run)
+        heading = [f"{printable(run.name)}:"] if lines and len(runs) > 1 else []
         sections.append("\n".join([*heading, *lines]).lstrip("\n"))
     return "\n\n".join(filter(None, sections))
+
+
+def _findings(run: Run) -> list[str]:
+    """The tasks of a large cluster may have a thousand stragglers among them."""
+    stragglers = [each for each in run.findings if each.kind == STRAGGLER]
+    left_out = stragglers[_MOST_STRAGGLERS:]
+    texts = [str(each) for each in run.findings if each not in left_out]
+    texts += [f"--json has {len(left_out):,} more of the kind {STRAGGLER}."] * bool(left_out)
+    return [printable(line) for text in texts for line in ["", *text.split("\n")]]
 
 
 def _of_one(run: Run) -> list[str]:
@@ -37,58 +48,22 @@ def _of_one(run: Run) -> list[str]:
     command = " ".join(map(shlex.quote, run.info["command"]))
     heading = [f"{run.name}: {_ending(run)}", run.info["error"], command, where]
     values = [
-        [name, _number(each["last"]), _number(each["best"]), each["best_step"] or ""]
+        [name, number(each["last"]), number(each["best"]), each["best_step"] or ""]
         for name, each in _current_values(run).items()
     ]
-    layers = [
-        [name, f"{cost['parameters']:,}", f"{cost['flops']:,}"]
-        for name, cost in run.info["layers"].items()
-    ]
+    costs = {name: (c["parameters"], c["flops"]) for name, c in run.info["layers"].items()}
+    layers = [[name, *map("{:,}".format, cost)] for name, cost in few_rows(costs).items()]
     return [
-        "\n".join(map(_text, filter(None, heading))),
-        _table(["value", "last", "best", "at step"], values),
-        _table(["layer", "parameters", "FLOPs a run"], layers),
-        _table(["time", "seconds"], _budget_rows([run])),
-        _tasks(run.tasks),
+        "\n".join(map(printable, filter(None, heading))),
+        table(["value", "last", "best", "at step"], values),
+        table(["layer", "parameters", "FLOPs a run"], layers),
+        table(["time", "seconds"], _budget_rows([run])),
+        describe_tasks(run.tasks),
     ]
 
 
 def _ending(run: Run) -> str:
     return f"{run.status} at " * bool(run.status) + f"step {run.step:,}"
-
-
-def _tasks(tasks: list[dict[str, Any]]) -> str:
-    """A large cluster has a row for each role and status, with its tasks' medians."""
-    groups: dict[Any, list[dict[str, Any]]] = {}
-    for task in tasks:
-        role = task["task"].rpartition(":")[0] if len(tasks) > _MOST_TASKS else task["task"]
-        groups.setdefault((role, task["status"]), []).append(task)
-    rows = [_task_row(group) for group in groups.values()]
-    headers = ["task", "status", "steps", "steps/s", "its time"]
-    errors: dict[str, list[dict[str, Any]]] = {}
-    for task in filter(operator.itemgetter("error"), tasks):
-        errors.setdefault(task["error"], []).append(task)
-    lines = [_text(f"{_names(group)}: {error}") for error, group in errors.items()]
-    note = ["A row of several tasks has their medians. --json has each task."]
-    table = _table(headers, rows, left=(0, 1, 4))
-    return "\n".join([table, *note * (len(rows) < len(tasks)), *lines[:_MOST_NAMES]])
-
-
-def _task_row(group: list[dict[str, Any]]) -> list[str]:
-    rates = [task["steps_per_sec"] for task in group if task["steps_per_sec"]]
-    steps = statistics.median_low(task["steps"] for task in group)
-    secs = {p: statistics.median(task["time"].get(p, 0) for task in group) for p in PARTS}
-    total, largest = sum(secs.values()), sorted(secs, key=secs.__getitem__, reverse=True)[:3]
-    shares = [f"{part} {secs[part] / total:.0%}" for part in largest if secs[part] > total / 200]
-    rate = f"{statistics.median(rates):,.4g}" if rates else ""
-    return [_names(group), group[0]["status"], f"{steps:,}" * bool(steps), rate, ", ".join(shares)]
-
-
-def _names(tasks: list[dict[str, Any]]) -> str:
-    names = [task["task"] for task in tasks]
-    if len(names) > _MOST_NAMES:
-        return f"{names[0]} and {len(names) - 1:,} more"
-    return ", ".join(names)
 
 
 def _side_by_side(runs: Sequence[Run]) -> list[str]:
@@ -113,11 +88,11 @@ def _side_by_side(runs: Sequence[Run]) -> list[str]:
         if len(set(amounts) - {None}) > 1
     ]
     return [
-        _table(["started with", *names], differences),
-        _table(["loss at", *names], _loss_rows(runs)),
-        _table(["last value", *names], [*endings, *lasts]),
-        _table(["cost that differs", *names], costs),
-        _table(["seconds", *names], _budget_rows(runs)),
+        table(["started with", *names], differences),
+        table(["loss at", *names], _loss_rows(runs)),
+        table(["last value", *names], [*endings, *lasts]),
+        table(["cost that differs", *names], costs),
+        table(["seconds", *names], _budget_rows(runs)),
     ]
 
 
@@ -162,32 +137,13 @@ def _budget_rows(runs: Sequence[Run]) -> list[list[str]]:
 def _compared(numbers: list[Any], form: str | None = None) -> list[str]:
     """Each number and, after the first, its change from the first."""
     first, cells = numbers[0], []
-    for position, number in enumerate(numbers):
-        cell = _number(number) if form is None or number is None else form.format(number)
-        if position and first and number is not None and np.isfinite([first, number]).all():
-            cell += f" ({(number - first) / abs(first):+.0%})".replace("-0%", "+0%")
+    for position, value in enumerate(numbers):
+        cell = number(value) if form is None or value is None else form.format(value)
+        if position and first and value is not None and np.isfinite([first, value]).all():
+            cell += f" ({(value - first) / abs(first):+.0%})".replace("-0%", "+0%")
         cells.append(cell)
     return cells
 
 
 def _keys(dicts: Sequence[Any]) -> list[str]:
     return list(dict.fromkeys(key for each in dicts for key in each))
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else short_number(value)
-
-
-def _text(cell: Any) -> str:
-    """A control character in a user's name would act on the terminal."""
-    return str(cell) if str(cell).isprintable() else repr(cell)
-
-
-def _table(headers: list[str], rows: list[Any], left: Container[int] = (0,)) -> str:
-    cells = [list(map(_text, row)) for row in rows]
-    alignment = ["left" if column in left else "right" for column in range(len(headers))]
-    return (
-        tabulate(cells, list(map(_text, headers)), colalign=alignment, disable_numparse=True)
-        if rows
-        else ""
-    )

@@ -5,10 +5,11 @@ from __future__ import annotations
 import concurrent.futures
 import os
 import re
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Container, Mapping
 
-from tfhooks.core.budget import COMPUTE, HOOKS, INPUT, OTHER, PARTS
+from tfhooks.core.budget import COMPUTE, HOOKS, PARTS
 from tfhooks.core.log import logger
+from tfhooks.core.pace import STEP_PARTS, Span
 from tfhooks.core.verdict import Spent
 from tfhooks.files import (
     OUR_FOLDER,
@@ -26,7 +27,6 @@ from tfhooks.report.status import FAILED, LOST, STATUSES, status_of
 
 RUN_FILE = os.path.join(OUR_FOLDER, "run.json")
 TASKS_FOLDER = os.path.join(OUR_FOLDER, "tasks")
-STEP_PARTS = (INPUT, COMPUTE, HOOKS, OTHER)  # The parts of the budget that every step has.
 
 _READERS = 32  # Each read from a bucket is a round trip.
 _ROLES = ("chief", "master", "worker", "evaluator", "ps")
@@ -50,6 +50,7 @@ _FIRST_FIELDS: Checks = {
     "time": lambda value: _dict_of(is_finite)(value) and set(value) <= set(PARTS),
     "hooks": _dict_of(is_finite),
     "counts": _dict_of(is_count),
+    "step": is_count,
     "updated_at": is_finite,
 }
 LATER_FIELDS: Checks = {  # The `run.json` of an earlier release lacks these.
@@ -60,6 +61,7 @@ LATER_FIELDS: Checks = {  # The `run.json` of an earlier release lacks these.
     "error": _none_or(is_text),
     "process": _is_process,
     "own_steps": is_count,
+    "pace": lambda spans: all(all(map(is_finite, Span(*span))) for span in spans),
 }
 TASK_FIELDS: Checks = {**_FIRST_FIELDS, **LATER_FIELDS, "task": is_text}
 CHIEFS_FIELDS: Checks = {
@@ -99,7 +101,7 @@ def read_others(model_dir: str, model: str | None) -> list[dict[str, Any]]:
 
     def read(name: str) -> dict[str, Any] | None:
         try:
-            return _read(os.path.join(folder, name), TASK_FIELDS, {})
+            return _read(os.path.join(folder, name), TASK_FIELDS, {"pace"})
         except FileNotFoundError:  # A new model has just begun.
             return None
         except DamagedFileError as error:
@@ -129,7 +131,7 @@ def row_of(task: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _read(path: str, fields: Checks, optional: Checks) -> dict[str, Any] | None:
+def _read(path: str, fields: Checks, optional: Container[str]) -> dict[str, Any] | None:
     stored = load_json(path, fields, optional)
     if stored is not None and status_of(stored) == LOST:
         again = load_json(path, fields, optional)  # It may have ended well since the first read.

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import codecs
+import io
+import itertools
 import os
-from typing import Iterator
+from typing import BinaryIO, Iterator
 
 from tfhooks.core.records import Record, Values
-from tfhooks.files import RECORDS_FILE, Path, as_path, is_folder, read_bytes
+from tfhooks.files import RECORDS_FILE, Path, as_path, is_folder, is_local, read_bytes
 from tfhooks.writers.csv import parse_csv
 from tfhooks.writers.jsonl import looks_like_jsonl, parse_jsonl
 from tfhooks.writers.text import parts_of
+
+_BLOCK_BYTES = 1 << 20
 
 
 def read_records(path: Path) -> list[Record]:
@@ -25,26 +29,37 @@ def read_records(path: Path) -> list[Record]:
     losses = {step: values["loss"] for step, values in tfhooks.read_records("metrics.jsonl")}
     ```
     """
-    path = as_path("path", path)
+    steps: dict[int, Values] = {}
+    for step, values in records_in(as_path("path", path)):
+        merged = steps.setdefault(step, values)
+        merged.update(values)
+        merged.time = values.time
+    return [Record(step, steps[step]) for step in sorted(steps)]
+
+
+def records_in(path: str) -> Iterator[Record]:
+    """As `read_records`, but one at a time and as they were written, with nothing merged."""
     parts = parts_of(os.path.join(path, RECORDS_FILE) if is_folder(path) else path).values()
     if not parts:
         raise FileNotFoundError(
             f'There are no records in "{path}". Give the path that the writer had, or the '
             "model_dir of a job under `tfhooks run`."
         )
-    steps: dict[int, Values] = {}
-    for part in parts:
-        for step, values in _parse(part):
-            merged = steps.setdefault(step, values)
-            merged.update(values)
-            merged.time = values.time
-    return [Record(step, steps[step]) for step in sorted(steps)]
+    return itertools.chain.from_iterable(map(_parse, parts))
 
 
 def _parse(path: str) -> Iterator[Record]:
-    content = read_bytes(path)
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Excel's "Unicode text".
-        content = content.decode("utf-16").encode()
-    if looks_like_jsonl(content[:1024].lstrip()):
-        return parse_jsonl(path, content.splitlines(keepends=True))
-    return parse_csv(path, content)
+    with open(path, "rb") if is_local(path) else io.BytesIO(read_bytes(path)) as file:
+        start = file.read(1024)
+        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Excel's "Unicode text".
+            start = (start + file.read()).decode("utf-16").encode()
+        if looks_like_jsonl(start[:1024].lstrip()):
+            blocks = itertools.chain([start + file.readline()], _blocks_of_lines(file))
+            lines = itertools.chain.from_iterable(each.splitlines(keepends=True) for each in blocks)
+            yield from parse_jsonl(path, lines)
+        else:
+            yield from parse_csv(path, start + file.read())
+
+
+def _blocks_of_lines(file: BinaryIO) -> Iterator[bytes]:
+    return iter(lambda: file.read(_BLOCK_BYTES) + file.readline(), b"")
