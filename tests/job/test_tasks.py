@@ -3,13 +3,18 @@
 import json
 import os
 import shutil
+import signal
+import socket
+import time
 from pathlib import Path
 
 import pytest
 
-from tests.cli.scripts import reported, write_script
+from tests.cli.scripts import reported, start, write_script
+from tests.support.jobs import wait_until
 from tfhooks.cli import main
 from tfhooks.job import run_file
+from tfhooks.writers.jsonl import JsonlWriter
 
 pytestmark = pytest.mark.any_control_flow
 
@@ -26,14 +31,14 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 def run_rank(monkeypatch):
     """Runs one of three ranks, alone. As is usual under Horovod, only rank 0 saves."""
 
-    def run(number, steps, *, hooks="", model="", folder="model"):
+    def run(number, steps, *, hooks="", model="", folder="model", flags=()):
         monkeypatch.setenv("HOROVOD_SIZE", "3")
         monkeypatch.setenv("HOROVOD_RANK", str(number))
         saves = "" if number == 0 else "save_checkpoints_secs=None"
         lines = f"""
             config = tf.estimator.RunConfig("{folder}", {saves})
             tf.estimator.Estimator(model_fn, config=config).train(input_fn, [{hooks}], {steps})"""
-        assert main(["run", "--every=1", write_script(lines, model)]) == 0
+        assert main(["run", "--every=1", *flags, write_script(lines, model)]) == 0
 
     return run
 
@@ -107,3 +112,44 @@ def test_the_stored_format_opens_and_a_damaged_file_hides_no_other(capsys, log):
         ("worker:1", "lost", pytest.approx(800 / 40)),
     ]
     assert "worker-0.json" in log[0]
+
+
+@pytest.mark.parametrize(("flags", "lines"), [([], 1), (["--ignore=straggler"], 0)])
+def test_the_chief_logs_a_straggler_and_the_report_has_it_once(flags, lines, run_rank, log):
+    quick = [time.time(), time.time() + 600, 6e5, 0.001, 0, 0.001, 0, 0]
+    peer = {**json.loads((FORMATS / "task_1.json").read_text()), "model": None, "pace": [quick]}
+    os.makedirs("model/tfhooks/tasks")
+    Path("model/tfhooks/tasks/worker-1.json").write_text(json.dumps(peer))
+    sleeps = "*[After(step + 1, lambda: time.sleep(0.13)) for step in range(16)]"
+    run_rank(0, 16, hooks=sleeps, flags=flags)
+    assert sum(line.startswith("worker:0 takes") for line in log) == lines
+    assert [each["part"] for each in reported("model")["findings"]] == ["hooks"] * lines
+
+
+@pytest.mark.parametrize(("last_step", "code"), [(2, 0), (4, 1)])
+def test_an_old_result_of_an_evaluator_that_was_lost_meets_no_requirement(last_step, code):
+    evaluator = {**json.loads((FORMATS / "task_1.json").read_text()), "task": "evaluator:0"}
+    os.makedirs("model/tfhooks/tasks")
+    shutil.copy(FORMATS / "run_1.json", "model/tfhooks/run.json")
+    Path("model/tfhooks/tasks/evaluator-0.json").write_text(json.dumps(evaluator))
+    writer = JsonlWriter("model/tfhooks/records.jsonl")
+    writer(2, {"eval/loss": 1}), writer(last_step, {"loss": 1}), writer.close()
+    assert main(["report", "--require=eval/loss<2", "model"]) == code
+
+
+@pytest.mark.parametrize("role", ["ps", "evaluator"])
+def test_a_task_that_only_waits_has_a_row_until_its_scheduler_ends_it(role):
+    script = write_script("""
+        specs = tf.estimator.TrainSpec(input_fn), tf.estimator.EvalSpec(input_fn)
+        tf.estimator.train_and_evaluate(plain(), *specs)""")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        cluster = {"chief": ["localhost:0"], "ps": [f"localhost:{probe.getsockname()[1]}"]}
+    config = json.dumps({"cluster": cluster, "task": {"type": role, "index": 0}})
+    os.mkdir("model")
+    with start("run", script, env={"TF_CONFIG": config}) as task:
+        wait_until(lambda: list(Path().glob("model/tfhooks/tasks/*.json")) or task.poll(), 120)
+        assert rows() == [(f"{role}:0", "running", 0)]
+        task.terminate()
+        assert task.finish().returncode == -signal.SIGTERM
+    assert rows() == [(f"{role}:0", "stopped", 0)]

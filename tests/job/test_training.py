@@ -1,6 +1,7 @@
 """A curve belongs to one model, whatever happens to its folder."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -14,6 +15,9 @@ from tests.instrumentation.test_instrument import mean_losses
 from tests.support.events import load_scalars
 from tests.support.jobs import counting_estimator, ones
 from tfhooks.cli import main
+from tfhooks.job.training import Training, training_in
+from tfhooks.writers.base import Model
+from tfhooks.writers.jsonl import JsonlWriter
 
 RESUMES = "lambda: input_fn({}).skip(int(sys.argv[2]))"
 
@@ -190,3 +194,42 @@ def test_a_tilde_in_model_dir_means_what_it_does_to_tensorflow(tmp_path, monkeyp
     train(2, folder="~/model")
     assert list(logged(tmp_path / "~" / "model", "loss")) == [2]
     assert not (tmp_path / "home").exists()
+
+
+def stored(sample, path):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    return shutil.copy(Path(__file__).parents[1] / "formats" / sample, path)
+
+
+def test_format_1_of_the_whole_batchs_losses_is_read_once_for_all_steps(monkeypatch):
+    stored("evaluation_losses_1.jsonl", "model/tfhooks/evaluation_losses.jsonl")
+    reads, parse = [], JsonlWriter._lines
+    counted = staticmethod(lambda path, lines: reads.append(path) or parse(path, lines))
+    monkeypatch.setattr(JsonlWriter, "_lines", counted)
+    loss = training_in("model").evaluation_loss
+    assert [loss("model/eval", 2), loss("model/eval_test", 2), loss("model/eval", 4)] == [4, 5, 2]
+    assert len(reads) == 1
+
+    Training(os.path.abspath("model")).note_evaluation_loss("model/eval", 6, 1.0)
+    assert loss("model/eval", 6) == 1
+
+
+def test_format_1_of_resume_json_names_the_model_its_checkpoints_and_its_roll_backs():
+    stored("resume_1_with_model.json", "model/tfhooks/resume.json")
+    resume = training_in("model").resume
+    assert [resume.is_abandoned(step, 1700000000) for step in (2, 3)] == [False, True]
+    assert (resume.model, list(resume.checkpoints)) == ("5f0c2a9e7b3d4c1f8a6e0d9b2c4f7a13", [0, 2])
+
+
+def test_format_1_of_a_files_owner_tells_that_its_records_are_a_deleted_models():
+    stored("records_1.csv", "log.csv"), stored("owner_1.json", ".log.csv.tfhooks")
+    earlier = Path("log.csv").read_bytes()
+    tfhooks.CsvWriter("log.csv").for_model(Model(os.path.abspath("model"), "another"))
+    assert Path("log.earlier.csv").read_bytes() == earlier
+
+
+def test_an_instrumented_training_looks_at_its_folder_once(monkeypatch):
+    starts, start = [], Training.start
+    monkeypatch.setattr(Training, "start", lambda training: starts.append(start(training)))
+    train(2, "--csv log.csv")
+    assert len(starts) == 1

@@ -68,7 +68,8 @@ def safe_message(message: str) -> str:
     """
     given = [word.rpartition("=")[2] for word in sys.argv]
     secrets = [v for v, safe in zip(given, safe_command(sys.argv)) if safe.endswith(HIDDEN)]
-    secrets += [value for name, value in os.environ.items() if _looks_secret(name)]
+    variables = {name: v for name, v in os.environ.items() if name not in ("PWD", "OLDPWD")}
+    secrets += [value for name, value in variables.items() if _looks_secret(name)]
     for secret in sorted(secrets, key=len, reverse=True):
         message = message.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_SECRET else message
     kept, words = [], message[:_LONGEST_VALUE].split()[:_MOST_WORDS]

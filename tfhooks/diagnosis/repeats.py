@@ -20,6 +20,8 @@ from tfhooks.host_call.packing import Column
 from tfhooks.job.job import current_job
 
 FIRST_BATCHES_FILE = os.path.join(OUR_FOLDER, "first_batches.json")
+# The first step of the last call of `train`, the steps of the longest call that began with the same
+# batches, and the sums of those batches.
 _FIELDS = {"step": is_count, "longest": is_count, "sums": lambda sums: all(map(is_finite, sums))}
 _BATCHES = 8
 _LEAST_DISTINCT = 4  # Fewer sums than this could agree by chance.

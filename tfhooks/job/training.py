@@ -54,6 +54,7 @@ class Training:
         self._went_on_from: int | None = None
         self._in_step: set[Hashable] = set()  # Destinations that have no abandoned records.
         self._history: list[Record] | None = None
+        self._losses: dict[int, dict[str, float]] = {}  # By step and by evaluation's folder.
         self._unwritten: dict[str, list[Record]] = {}  # By the name of their file.
 
     @property
@@ -69,7 +70,7 @@ class Training:
         """
         if self.model_dir is None or not is_chief():
             return
-        model, self._history = self.resume.model, None
+        model, self._history, self._losses = self.resume.model, None, {}
         self.resume.load()
         step = self._step_in_common(self.model_dir)
         if step is None:
@@ -157,13 +158,16 @@ class Training:
 
     def note_evaluation_loss(self, eval_dir: str, step: int, loss: float) -> None:
         """On a TPU, the event files in `eval_dir` have only the first core's loss."""
+        self._losses.pop(step, None)
         self._append(_LOSSES_FILE, Record(step, Values({_key(eval_dir): loss}, time.time())))
 
     def evaluation_loss(self, eval_dir: str, step: int) -> float | None:
-        found = [
-            values.get(_key(eval_dir)) for at, values in self._read(_LOSSES_FILE) if at == step
-        ]
-        return next((loss for loss in reversed(found) if loss is not None), None)
+        """Another process may add to the file, so it is read again for a loss that it lacked."""
+        if _key(eval_dir) not in self._losses.get(step, ()):
+            self._losses = {}
+            for at, values in self._read(_LOSSES_FILE):
+                self._losses.setdefault(at, {}).update(values)
+        return self._losses.get(step, {}).get(_key(eval_dir))
 
     @property
     def _history_file(self) -> str:
@@ -183,8 +187,14 @@ class Training:
 
     def _read(self, name: str) -> list[Record]:
         path = os.path.join(self.model_dir or "", name)
-        self.own_writer(name).rewind(float("inf"))  # This mends a damaged file.
-        return [*(read_records(path) if parts_of(path) else []), *self._unwritten.get(name, ())]
+        try:
+            stored = read_records(path)
+        except FileNotFoundError:
+            stored = []
+        except ValueError:
+            self.own_writer(name).rewind(float("inf"))  # This mends a damaged file.
+            stored = read_records(path)
+        return [*stored, *self._unwritten.get(name, ())]
 
     def _append(self, name: str, record: Record) -> None:
         """What cannot be written now is written with the next record."""

@@ -8,6 +8,7 @@ import operator
 import re
 from typing import NamedTuple, Sequence
 
+from tfhooks.core.records import EVAL_PREFIX
 from tfhooks.report.runs import Run
 from tfhooks.report.status import FAILED, LOST
 
@@ -15,6 +16,7 @@ _TESTS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.
 _FORM = re.compile(
     r"\s*(.*[^\s<>=])\s*(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(%?)\s*"
 )
+_MISHAPS = {FAILED: "failed", LOST: "was lost"}
 _MOST_KEYS_SHOWN = 8
 
 
@@ -49,12 +51,13 @@ class Requirement(NamedTuple):
                 f'"{text}" is a share of the first RUN\'s value, and there is only one RUN. Give '
                 f"another before it, or a plain number such as {self.amount / 100:g}."
             )
-        if run.status in (FAILED, LOST):
-            return (
-                False,
-                f"Not met: {text}. The run {'failed' if run.status == FAILED else 'was lost'}.",
-            )
+        if run.status in _MISHAPS:
+            return False, f"Not met: {text}. The run {_MISHAPS[run.status]}."
         step, value = self._newest(run)
+        for task in run.tasks if self.key.startswith(EVAL_PREFIX) and step < run.step else ():
+            if task["task"].startswith("evaluator:") and task["status"] in _MISHAPS:
+                mishap = _MISHAPS[task["status"]]
+                return False, f"Not met: {text}. The evaluator {mishap} after step {step:,}."
         seen, limit = f"It is {value:.6g} at step {step:,}", self.amount
         if self.is_share:
             first = self._newest(runs[0])[1]

@@ -23,7 +23,10 @@ def read_records(path: Path) -> list[Record]:
     A `model_dir` stands for the records that `tfhooks run` or `instrument` left there.
     What several hooks wrote for one step is merged. Where a name has a step twice, the
     later value wins. An unfinished last line is skipped with a warning. A file that pandas or a
-    spreadsheet has saved again reads as the original does.
+    spreadsheet has saved again reads as the original does: in UTF-8 or UTF-16, with `null` or an
+    empty cell for a missing value, semicolons or tabs, decimal commas, a title above the header,
+    or a column for each name. A number such as 1,500 is refused unless the file shows its decimal
+    mark elsewhere.
 
     ```
     losses = {step: values["loss"] for step, values in tfhooks.read_records("metrics.jsonl")}
