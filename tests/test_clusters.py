@@ -70,4 +70,5 @@ def test_with_parameter_servers_throughput_is_the_whole_jobs(tmp_path):
     )
     assert counted >= 0.99 * (records[-1].step - records[0].step)
     assert records_with("eval/mean", tasks["evaluator:0"].output)[-1][0] >= 300
-    assert our_files(tmp_path) == ["chief0.jsonl", "chief0.summaries"]
+    evaluators = ["evaluator0.evaluator.jsonl", "evaluator0.summaries"]
+    assert our_files(tmp_path) == ["chief0.jsonl", "chief0.summaries", *evaluators]

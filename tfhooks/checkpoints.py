@@ -45,6 +45,16 @@ def step_in_name(checkpoint: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def step_within(checkpoint: str) -> int | None:
+    """Asynchronous workers go on during a save, so its step may be past the one in its name."""
+    named = step_in_name(checkpoint)
+    if named is None:
+        return None
+    with contextlib.suppress(tf.errors.OpError, IndexError):  # It is damaged, or has other keys.
+        return max(int(tf.train.NewCheckpointReader(checkpoint).get_tensor("global_step")), named)
+    return named
+
+
 def fingerprint(checkpoint: str) -> str | None:
     """A hash that tells weights apart. A checkpoint's index has a checksum of each tensor."""
     try:

@@ -14,10 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tfhooks
+from tests.support.clusters import config_of
 from tests.support.events import load_events, load_scalars
 from tests.support.regression import Job, log_loss
 from tfhooks.core.records import Values
 from tfhooks.writers import tensorboard, text
+from tfhooks.writers.base import Model
 
 pytestmark = pytest.mark.any_control_flow
 
@@ -340,6 +342,29 @@ def test_only_the_chief_writes(tmp_path, monkeypatch, kind):
     writer.check()
     write(writer, (1, {"x": 1}))
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("kind", FILE_WRITERS)
+def test_an_evaluator_writes_beside_the_chief_who_takes_back_both(tmp_path, monkeypatch, kind):
+    def files():
+        return {each: each.read_bytes() for each in tmp_path.rglob("*") if each.is_file()}
+
+    def both():
+        is_a_folder = kind is tfhooks.TensorBoardWriter
+        records = read(kind, path) + (read(kind, path / "evaluator") if is_a_folder else [])
+        return sorted((step, name) for step, values in records for name in values)
+
+    path, model = tmp_path / "log.txt", Model(str(tmp_path), "id")
+    write(kind(path).for_model(model), (1, {"x": 1}), (2, {"x": 2}))
+    chiefs = files()
+    monkeypatch.setenv("TF_CONFIG", config_of("evaluator"))
+    write(kind(path).for_model(model), (1, {"eval/x": 1}), (2, {"eval/x": 2}))
+    assert chiefs.items() < files().items()
+    assert both() == [(1, "eval/x"), (1, "x"), (2, "eval/x"), (2, "x")]
+
+    monkeypatch.setenv("TF_CONFIG", config_of("chief"))
+    kind(path).rewind(1)
+    assert both() == [(1, "eval/x"), (1, "x")]
 
 
 @pytest.mark.parametrize("name", ["records_1.jsonl", "records_1.csv"])

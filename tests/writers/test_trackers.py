@@ -17,9 +17,11 @@ import tensorflow.compat.v1 as tf
 import tfhooks
 from tests.cli.scripts import write_script
 from tests.instrumentation.test_instrument import mean_losses
+from tests.support.clusters import config_of
 from tests.support.python import run_python
 from tests.support.regression import Job, log_loss
 from tfhooks.writers import trackers
+from tfhooks.writers.base import Model
 
 pytestmark = pytest.mark.any_control_flow
 SAMPLE = Path(__file__).parents[1] / "formats" / "tracker_1.json"
@@ -104,6 +106,21 @@ def test_a_job_resumes_while_mlflow_is_down_and_keeps_its_run(mlflow, tmp_path, 
     assert [list(losses) for losses in losses_by_run(mlflow).values()] == [[2, 6]]
 
 
+def evaluate_as_a_task(writer, folder):
+    writer = writer.for_model(Model(str(folder)))
+    writer(2, {"eval/loss": 0.5})
+    writer.close()
+    trackers.end_runs(trackers.Outcome.FINISHED)
+
+
+def test_an_evaluator_logs_to_the_chiefs_mlflow_run(mlflow, tmp_path, monkeypatch):
+    train(tmp_path / "model", tfhooks.MlflowWriter(), 2)
+    monkeypatch.setenv("TF_CONFIG", config_of("evaluator"))
+    evaluate_as_a_task(tfhooks.MlflowWriter(), tmp_path / "model")
+    [run] = mlflow.tracking.MlflowClient().search_runs(["0"])
+    assert (set(run.data.metrics), run.info.status) == ({"loss", "eval/loss"}, "FINISHED")
+
+
 def wandb_records(folder):
     """The file is a LevelDB log: 32 KiB blocks of fragments, after a header of 7 bytes."""
     from wandb.proto.wandb_internal_pb2 import Record
@@ -139,6 +156,20 @@ def wandb_folder(tmp_path, monkeypatch):
         return folder
 
     return folder_of
+
+
+def test_an_evaluator_has_a_wandb_run_that_is_named_after_the_chiefs(wandb_folder):
+    Path("model/tfhooks").mkdir(parents=True)
+    shutil.copy(SAMPLE, "model/tfhooks/wandb.json")
+    program = """if True:
+        import tfhooks
+        tfhooks.compat.enable_estimator()
+        from tests.writers.test_trackers import evaluate_as_a_task
+        evaluate_as_a_task(tfhooks.WandbWriter(), "model")"""
+    run_python("-c", program, env={"TF_CONFIG": config_of("evaluator")})
+    chiefs = json.loads(SAMPLE.read_text())["run_id"]
+    assert wandb_column(wandb_folder(f"{chiefs}-evaluator"), "eval/loss") == [0.5]
+    assert Path("model/tfhooks/wandb.json").read_text() == SAMPLE.read_text()
 
 
 def test_a_scripts_wandb_rows_and_a_resumed_jobs_all_arrive(wandb_folder):

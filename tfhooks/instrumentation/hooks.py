@@ -10,6 +10,7 @@ from typing import Any, Collection, Iterator
 
 import tensorflow.compat.v1 as tf
 
+from tfhooks.core.cluster import is_evaluator
 from tfhooks.core.records import Row, eval_name
 from tfhooks.core.verdict import Spent
 from tfhooks.files import is_inside
@@ -148,7 +149,8 @@ class EvaluationRecordHook(BatchCounter):
     def begin(self) -> None:
         self._job = job = current_job()
         self._examples = 0.0  # It is NaN once the size of a batch has been in doubt.
-        if job.checkpoint is None:  # These weights are a new model's, before its first step.
+        # With no checkpoint, these weights are a new model's, before its first step.
+        if job.checkpoint is None or is_evaluator():
             job.training.start()
         writers = job.training.writers_for(self._given_writers)
         if has_one_cores_loss(job.estimator):
@@ -184,6 +186,8 @@ class EvaluationRecordHook(BatchCounter):
             if self._examples > 0:
                 numbers.setdefault("examples", self._examples)
             values = {eval_name(prefix + name): value for name, value in numbers.items()}
+            if is_evaluator() and job.training.evaluator_has_recorded(step, values):
+                return
             job.training.bring_in_step(writers)
             job.training.reached(step)
             group = WriterGroup(writers)

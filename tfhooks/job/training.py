@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import re
 import sys
@@ -12,19 +13,28 @@ from typing import Hashable, Iterable
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.checkpoints import checkpoints_in, fingerprint, step_in_name
+from tfhooks.checkpoints import checkpoints_in, fingerprint, step_in_name, step_within
 from tfhooks.core.budget import TimeBudget
-from tfhooks.core.cluster import is_chief
+from tfhooks.core.cluster import is_chief, is_evaluator
 from tfhooks.core.log import Once, logger, unrepeated
 from tfhooks.core.records import Record, Values
-from tfhooks.files import OUR_FOLDER, absolute, exists, free_name, move, names_in, read_bytes
+from tfhooks.files import (
+    OUR_FOLDER,
+    RECORDS_FILE,
+    absolute,
+    exists,
+    free_name,
+    move,
+    names_in,
+    read_bytes,
+)
 from tfhooks.job.resume_file import ResumeFile
 from tfhooks.job.run_file import RunFile
 from tfhooks.report.findings import Finding
 from tfhooks.writers.base import Model, Writer, distinct
 from tfhooks.writers.jsonl import JsonlWriter
 from tfhooks.writers.reading import read_records
-from tfhooks.writers.text import parts_of
+from tfhooks.writers.text import evaluators_file, parts_of
 
 HISTORY_FILE = "evaluations.jsonl"
 _LOSSES_FILE = os.path.join(OUR_FOLDER, "evaluation_losses.jsonl")
@@ -66,8 +76,12 @@ class Training:
         """Decides whether training is about to resume, to roll back or to begin a new model.
 
         Call it before the session is created, since that saves a checkpoint. To call it again
-        changes nothing.
+        changes nothing. A cluster's evaluator only learns what the chief has decided.
         """
+        if is_evaluator():
+            life = self.resume.life
+            self.resume.load()
+            self._history = self._history if self.resume.life == life else None
         if self.model_dir is None or not is_chief():
             return
         model, self._history, self._losses = self.resume.model, None, {}
@@ -80,7 +94,11 @@ class Training:
             return
         if self.resume.model != model:  # This is the first start, or the folder was replaced.
             self._forget()
-        if max(self.resume.checkpoints, default=0) > step:
+        latest = self._latest_checkpoint()
+        is_rolled_back = max(self.resume.checkpoints, default=0) > step
+        if step == step_in_name(latest):
+            step = step_within(latest) or step
+        if is_rolled_back:
             self.resume.abandon_after(step)
             self._go_back_to(step)
         if self.resume.model is None and not self._has_our_files:  # It was trained unwatched.
@@ -118,9 +136,11 @@ class Training:
 
     def has_abandoned_checkpoint(self, copy: str, step: int, copied_at: float) -> bool:
         """Whether this copy of a checkpoint is from before a roll-back or a new model."""
-        latest, original = step_in_name(self._latest_checkpoint()), checkpoints_in(self.model_dir)
-        prints = {fingerprint(copy), fingerprint(original.get(step, copy))} - {None}
-        is_gone = len(prints) > 1 or (latest is not None and latest < step)
+        latest, original = self._latest_checkpoint(), checkpoints_in(self.model_dir).get(step, copy)
+        prints = {fingerprint(copy), fingerprint(original)} - {None}
+        is_replaced = len(prints) > 1 and step_within(original) == step
+        latest_step = step_within(latest)
+        is_gone = is_replaced or (latest_step is not None and latest_step < step)
         return is_gone or self.resume.is_abandoned(step, copied_at)
 
     def note_checkpoint(self) -> None:
@@ -152,9 +172,22 @@ class Training:
             self._history = self._read(self._history_file)
         return self._history
 
+    @property
+    def has_evaluations(self) -> bool:
+        """Whether any task has added to the history by now."""
+        return bool(parts_of(os.path.join(self.model_dir or "", self._history_file)))
+
     def add_evaluation(self, record: Record) -> None:
         self._history = sorted([*self.history, record], key=lambda each: each.step)
         self._append(self._history_file, record)
+
+    def evaluator_has_recorded(self, step: int, names: Iterable[str]) -> bool:
+        """TensorFlow's evaluator takes the newest step again after a restart of any task."""
+        parts = parts_of(evaluators_file(os.path.join(self.model_dir or "", RECORDS_FILE)))
+        with contextlib.suppress(OSError, ValueError, tf.errors.OpError):
+            newest = dict(read_records(parts[max(parts)])) if parts else {}
+            return set(names) <= set(newest.get(step, ()))
+        return False
 
     def note_evaluation_loss(self, eval_dir: str, step: int, loss: float) -> None:
         """On a TPU, the event files in `eval_dir` have only the first core's loss."""
@@ -270,6 +303,11 @@ class Training:
 
 class _OwnFile(JsonlWriter):
     """A file with a name of tfhooks's. If it holds no records it is damaged, and not a user's."""
+
+    @property
+    def _is_ours(self) -> bool:
+        """A cluster's evaluator adds to the history of evaluations, and its chief does not."""
+        return is_chief() or is_evaluator()
 
     def check(self) -> None:
         try:

@@ -9,10 +9,10 @@ import itertools
 import os
 import time
 import weakref
-from typing import Hashable, Iterator, Mapping, Sequence
+from typing import Any, Hashable, Iterator, Mapping, Sequence
 
 from tfhooks.compat.lazy import tf
-from tfhooks.core.cluster import is_chief
+from tfhooks.core.cluster import is_chief, is_evaluator
 from tfhooks.core.locks import Lock, in_forked_children
 from tfhooks.core.log import logger
 from tfhooks.files import (
@@ -69,7 +69,13 @@ def _reset_sinks() -> None:
 
 
 class FileWriter(Writer):
-    """A writer that opens its file at the first record, and only in the chief's process."""
+    """A writer that opens its file at the first record, and only in the chief's process.
+
+    A cluster's evaluator writes to a path of its own beside the chief's, with "evaluator" in its
+    name. Only the chief takes records back from either, as it alone knows of a roll-back.
+    """
+
+    _is_the_evaluators = False
 
     def __init__(self, argument: str, path: Path) -> None:
         self._path = absolute(as_path(argument, path))
@@ -90,7 +96,7 @@ class FileWriter(Writer):
 
     def _append(self, records: Sequence[Timed]) -> None:
         if self._sink is None:
-            if not is_chief():
+            if not self._is_ours:
                 return
             with _sinks_lock:
                 self._sink = _sinks.setdefault(self.destination, self._new_sink())
@@ -100,7 +106,7 @@ class FileWriter(Writer):
 
     def check(self) -> None:
         """Raises an error that names the path if records could not be added to it."""
-        if is_chief():
+        if self._is_ours:
             self._check()
 
     def flush(self) -> None:
@@ -118,6 +124,11 @@ class FileWriter(Writer):
 
     def for_model(self, model: Model) -> Writer:
         """If this path has another model's records, the writer that is returned has another."""
+        if is_evaluator() and not self._is_the_evaluators:
+            chiefs = self
+            with self._tolerating("cannot tell whose records it has"):
+                chiefs = self._free_for(model.folder)[0] if model.folder else self
+            return chiefs._for_the_evaluator().for_model(model)
         is_sound = passes(self._path, self.check)
         ours = os.path.join(model.folder or "", OUR_FOLDER)
         if is_sound and model.folder and self._is_kept and not is_inside(self._path, ours):
@@ -126,26 +137,26 @@ class FileWriter(Writer):
         return self
 
     def set_aside(self) -> None:
-        if self._is_kept:
-            with self._tolerating("keeps the records of an earlier model"):
-                self.close()
-                aside = self._move_all()
+        for writer in self._kept_writers():
+            with writer._tolerating("keeps the records of an earlier model"):
+                writer.close()
+                aside = writer._move_all()
                 if aside:
                     logger.warning(
                         '"%s" had the records of an earlier model. They are now in "%s".',
-                        *(self._path, aside),
+                        *(writer._path, aside),
                     )
 
     def rewind(self, step: float) -> None:
-        if self._is_kept:
-            with self._tolerating(f"keeps its records after step {step}"):
-                self.close()
-                self._remove_after(step)
+        for writer in self._kept_writers():
+            with writer._tolerating(f"keeps its records after step {step}"):
+                writer.close()
+                writer._remove_after(step)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._path!r})"
 
-    def _claimed_for(self, model: Model, folder: str) -> FileWriter:
+    def _free_for(self, folder: str) -> tuple[FileWriter, dict[str, Any] | None]:
         """The first of this path and its alternatives that no other existing model_dir owns."""
         for path in itertools.chain([self._path], self._alternatives(os.path.basename(folder))):
             writer = self if path == self._path else self._at(path)
@@ -153,6 +164,10 @@ class FileWriter(Writer):
             is_free = owner is None or owner["folder"] == folder or not exists(owner["folder"])
             if is_free or is_inside(path, folder):  # A copied folder names its original as owner.
                 break
+        return writer, owner
+
+    def _claimed_for(self, model: Model, folder: str) -> FileWriter:
+        writer, owner = self._free_for(folder)
         if owner is None or Model(owner["folder"], owner["id"]) != model:
             if owner and owner["id"] and model.id and owner["id"] != model.id:
                 writer.set_aside()
@@ -161,7 +176,7 @@ class FileWriter(Writer):
             if writer is not self:
                 logger.warning(
                     '"%s" has the records of another model, so those of "%s" go to "%s".',
-                    *(self._path, folder, path),
+                    *(self._path, folder, writer._path),
                 )
         return writer
 
@@ -170,12 +185,31 @@ class FileWriter(Writer):
         other._path, other._sink = path, None
         return other
 
+    def _for_the_evaluator(self) -> FileWriter:
+        other = self._at(self._path if self._is_a_stream else self._evaluators_path)
+        other._is_the_evaluators = True
+        return other
+
+    def _kept_writers(self) -> list[FileWriter]:
+        if not self._is_kept:
+            return []
+        return [self] if self._is_the_evaluators else [self, self._for_the_evaluator()]
+
+    @property
+    def _is_ours(self) -> bool:
+        return self._is_the_evaluators or is_chief()
+
     @property
     def _is_kept(self) -> bool:
-        """Whether this process keeps records here. A pipe or /dev/stdout only passes them on."""
+        """Whether this process keeps records here."""
+        return self._is_ours and not self._is_a_stream
+
+    @property
+    def _is_a_stream(self) -> bool:
+        """A pipe or /dev/stdout only passes records on."""
         path = self._path
-        is_a_stream = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
-        return is_chief() and not is_a_stream and not path.startswith(("/dev/std", "/dev/fd/"))
+        is_special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+        return is_special or path.startswith(("/dev/std", "/dev/fd/"))
 
     @contextlib.contextmanager
     def _tolerating(self, consequence: str) -> Iterator[None]:
@@ -188,6 +222,10 @@ class FileWriter(Writer):
     @abc.abstractmethod
     def _owner_file(self) -> str:
         """Where it is noted which model these records belong to."""
+
+    @property
+    @abc.abstractmethod
+    def _evaluators_path(self) -> str: ...
 
     @abc.abstractmethod
     def _alternatives(self, name: str) -> Iterator[str]:

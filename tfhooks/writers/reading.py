@@ -12,7 +12,7 @@ from tfhooks.core.records import Record, Values
 from tfhooks.files import RECORDS_FILE, Path, as_path, is_folder, is_local, read_bytes
 from tfhooks.writers.csv import parse_csv
 from tfhooks.writers.jsonl import looks_like_jsonl, parse_jsonl
-from tfhooks.writers.text import parts_of
+from tfhooks.writers.text import evaluators_file, parts_of
 
 _BLOCK_BYTES = 1 << 20
 
@@ -21,7 +21,8 @@ def read_records(path: Path) -> list[Record]:
     """The records in a JSONL or CSV file and its parts: one `(step, values)` a step, in order.
 
     A `model_dir` stands for the records that `tfhooks run` or `instrument` left there.
-    What several hooks wrote for one step is merged. Where a name has a step twice, the
+    What several hooks wrote for one step is merged, and so is what a cluster's evaluator wrote
+    beside the file, as in "metrics.evaluator.jsonl". Where a name has a step twice, the
     later value wins. An unfinished last line is skipped with a warning. A file that pandas or a
     spreadsheet has saved again reads as the original does: in UTF-8 or UTF-16, with `null` or an
     empty cell for a missing value, semicolons or tabs, decimal commas, a title above the header,
@@ -42,7 +43,8 @@ def read_records(path: Path) -> list[Record]:
 
 def records_in(path: str) -> Iterator[Record]:
     """As `read_records`, but one at a time and as they were written, with nothing merged."""
-    parts = parts_of(os.path.join(path, RECORDS_FILE) if is_folder(path) else path).values()
+    file = os.path.join(path, RECORDS_FILE) if is_folder(path) else path
+    parts = [*parts_of(file).values(), *parts_of(evaluators_file(file)).values()]
     if not parts:
         raise FileNotFoundError(
             f'There are no records in "{path}". Give the path that the writer had, or the '

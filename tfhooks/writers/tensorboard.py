@@ -60,6 +60,10 @@ class TensorBoardWriter(FileWriter):
     def _owner_file(self) -> str:
         return os.path.join(self._path, ".tfhooks")
 
+    @property
+    def _evaluators_path(self) -> str:
+        return os.path.join(self._path, "evaluator")
+
     def _alternatives(self, name: str) -> Iterator[str]:
         return numbered(os.path.join(self._path, name))  # TensorBoard shows a subfolder as a run.
 

@@ -90,6 +90,10 @@ class TextWriter(FileWriter):
         folder, name = os.path.split(self._path)
         return os.path.join(folder, f".{name}.tfhooks")
 
+    @property
+    def _evaluators_path(self) -> str:
+        return evaluators_file(self._path)
+
     def _alternatives(self, name: str) -> Iterator[str]:
         stem, extension = os.path.splitext(self._path)
         return numbered(f"{stem}.{name}", extension)
@@ -169,6 +173,16 @@ def warn_of_torn_line(path: str, line: bytes, fate: str) -> None:
         'The last line of "%s" is unfinished, as after a kill, and was %s: %r',
         *(path, fate, line[:200].decode(errors="replace")),
     )
+
+
+def evaluators_file(path: str) -> str:
+    """Where a cluster's evaluator keeps the records that belong in `path`.
+
+    >>> evaluators_file("logs/run.csv")
+    'logs/run.evaluator.csv'
+    """
+    stem, extension = os.path.splitext(path)
+    return f"{stem}.evaluator{extension}"
 
 
 def parts_of(path: str) -> dict[int, str]:

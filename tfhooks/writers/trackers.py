@@ -15,7 +15,7 @@ import time
 import uuid
 from typing import Any, Callable, Hashable, Iterator, Mapping
 
-from tfhooks.core.cluster import is_chief
+from tfhooks.core.cluster import is_chief, is_evaluator
 from tfhooks.core.locks import Lock, in_forked_children
 from tfhooks.core.log import Once
 from tfhooks.core.outcome import Outcome, outcome_of
@@ -62,7 +62,7 @@ class Tracker(Writer):
             self._run.log(int(step), values)
 
     def for_model(self, model: Model) -> Writer:
-        return self._for(model) if is_chief() else self
+        return self._for(model) if is_chief() or is_evaluator() else self
 
     def rewind(self, step: int) -> None:
         """A tracker takes nothing back, but now it is known that this process trains."""
@@ -130,7 +130,7 @@ class WandbWriter(Tracker):
 
     Each model gets a run with this `project` and `name`. If the script has a run open, the model's
     goes beside it, with its config: rows of ours in that run would use up its steps, and W&B drops
-    a row whose step has passed.
+    a row whose step has passed. A cluster's evaluator has a run of its own for the same reason.
 
     `global_step` and W&B's own names, such as `_step`, get a "_" at the end. The run's exit code is
     0 if the job finishes, 1 if it fails, and 255 if it is killed.
@@ -254,7 +254,7 @@ class _Run(abc.ABC):
         if self._path and self._id is None:
             with self._tolerating("gets a new run, as the id of the earlier one cannot be read"):
                 stored = load_own_json(self._path, {"run_id": is_text})
-                self._id = self._stored_id = stored["run_id"] if stored else None
+                self._id = self._stored_id = self._id_from(stored["run_id"]) if stored else None
         try:
             earlier, self._id = self._id, self._start(self._id)
         except Exception as error:
@@ -268,8 +268,12 @@ class _Run(abc.ABC):
             )
         self._store_id()
 
+    def _id_from(self, chiefs_id: str) -> str:
+        """The id of the run that this task logs to."""
+        return chiefs_id
+
     def _store_id(self) -> None:
-        if self._path and self.is_own and self._id != self._stored_id:
+        if self._path and self.is_own and self._id != self._stored_id and is_chief():
             with self._tolerating("will get a new run if the job resumes"):
                 store_json(self._path, {"run_id": self._id})
                 self._stored_id = self._id
@@ -390,6 +394,10 @@ class _WandbRun(_Run):
         self.handle = run
         return earlier if earlier and self._is_a_stand_in else run.id
 
+    def _id_from(self, chiefs_id: str) -> str:
+        """W&B drops rows if two processes log to one run, and the first to finish would end it."""
+        return f"{chiefs_id}-evaluator" if is_evaluator() else chiefs_id
+
     def _resumed_or_new(self, earlier: str | None) -> Any:
         try:
             return self._init(earlier)
@@ -420,9 +428,13 @@ class _WandbRun(_Run):
                 settings={**settings, "console": "off"},
             )
         arguments.update({name: value for name, value in self._arguments.items() if value})
+        if is_evaluator():
+            arguments.update(
+                job_type="evaluator", name=f"{arguments.get('name', 'tfhooks')}-evaluator"
+            )
         # The id in WANDB_RUN_ID can serve one run only.
         has_others = any(each._id for each in list(_runs.values()) if isinstance(each, _WandbRun))
-        if run_id is None and (theirs is not None or has_others):
+        if run_id is None and (theirs is not None or has_others or is_evaluator()):
             run_id = _new_id()
         return self._client.init(id=run_id, resume="allow", **arguments)
 
