@@ -1,7 +1,9 @@
 """Rank 0 alone writes, and the rate is the job's. Real Horovod is used where it is installed."""
 
+import glob
 import importlib.util
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -40,6 +42,26 @@ def test_a_launchers_variables_give_the_rank(launcher, monkeypatch, sources):
     main([*RUN, script])
     assert examples_a_step() == 3 * BATCH
     assert any("rank 0 of 3" in line and "this rank's own" in line for line in sources)
+
+
+def test_patience_is_refused_before_step_1_by_every_rank(monkeypatch, capsys):
+    """The script's Horovod is a stand-in that only knows its rank."""
+    script = write_script(
+        """
+        import types, tfhooks
+        hvd = types.SimpleNamespace(rank=lambda: int(sys.argv[1]), size=lambda: 2)
+        sys.modules["horovod.tensorflow"] = hvd
+        hooks = [tfhooks.EarlyStoppingHook("loss", patience=2)] * ("hook" in sys.argv)
+        plain().train(input_fn, hooks, steps=10)"""
+    )
+    for rank in "01":
+        monkeypatch.setitem(sys.modules, "horovod.tensorflow", None)
+        assert main(["run", "--best", "loss", "--patience", "2", script, rank]) == 2
+        assert "--patience cannot stop Horovod's ranks" in capsys.readouterr().err
+        monkeypatch.setattr(sys, "argv", [script, rank, "hook"])
+        with pytest.raises(ValueError, match="EarlyStoppingHook cannot stop Horovod's ranks"):
+            runpy.run_path(script)
+    assert not glob.glob("model/*ckpt*")
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("horovod"), reason="needs Horovod, with Gloo")

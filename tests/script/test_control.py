@@ -11,6 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from tests.cli.scripts import finish, logged, start, write_script
 from tests.instrumentation.test_instrument import mean_losses
+from tests.support.clusters import config_of
 from tests.support.jobs import needs_input_checkpoints
 from tfhooks.cli import main
 from tfhooks.script import control
@@ -351,3 +352,39 @@ def test_a_script_with_our_own_loop_is_scored_once():
         result = tfhooks.train_and_evaluate(estimator, input_fn, input_fn, **options)
         assert [record.step for record in result.history] == [2, 4]"""
     assert run("--best loss --eval-every 3", lines) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "needs"),
+    [
+        ("--eval-every 2", "--eval-every needs a job in one process"),
+        ("--best loss --patience 2", "--patience needs tf.estimator.train_and_evaluate"),
+    ],
+)
+def test_what_a_cluster_cannot_agree_on_is_refused_before_step_1(flags, needs, monkeypatch, capsys):
+    monkeypatch.setenv("TF_CONFIG", "{}")
+    joins_late = f"(os.environ.update(TF_CONFIG={config_of('chief', worker=1)!r}), plain())[1]"
+    assert run(flags, ONCE, joins_late) == 2
+    assert needs in capsys.readouterr().err
+    assert not tf.train.latest_checkpoint("model")
+
+
+def test_a_checkpoint_whose_step_is_past_its_name_keeps_its_evaluation_and_stays_the_best():
+    """Asynchronous workers move the step while the chief saves."""
+    lines = """
+        class Worker(tf.train.CheckpointSaverListener):
+            def begin(self):
+                self.step = tf.assign_add(tf.train.get_global_step(), 2)
+
+            def before_save(self, session, step):
+                if step == 2:
+                    session.run(self.step)
+
+        estimator.train(input_fn, max_steps=int(sys.argv[1]), saving_listeners=[Worker()])
+        estimator.evaluate(input_fn, steps=1)"""
+    script = write_script(f"estimator = plain()\n{textwrap.dedent(lines)}", MODEL)
+    for last_step in ("2", "7"):
+        assert main(["run", "--best", "miss:min", script, last_step]) == 0
+    assert Path("model/model.ckpt-2.index").exists()
+    assert logged("model/evaluations.jsonl", "eval/miss") == {4: 0, 7: 3}
+    assert best_step() == 4

@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 import tfhooks
 from tests.stopping.curves import CURVE, on_curve
-from tests.support.jobs import wait_until
+from tests.support.jobs import final_exporter, wait_until
 
 
 def run(strategy, source, model_dir, **config):
@@ -46,7 +46,9 @@ def run(strategy, source, model_dir, **config):
     tf.estimator.train_and_evaluate(
         estimator,
         tf.estimator.TrainSpec(input_fn, hooks=[Steps(config)]),
-        tf.estimator.EvalSpec(input_fn, steps=1, start_delay_secs=0, throttle_secs=0.2),
+        tf.estimator.EvalSpec(
+            input_fn, 1, exporters=[final_exporter()], start_delay_secs=0, throttle_secs=0.2
+        ),
     )
     if config.num_ps_replicas and config.task_type == "worker":
         estimator.train(input_fn, hooks=[Steps(config)])  # As one that starts after the stop.

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -23,13 +24,18 @@ def variables_in(model_dir):
     return dict(tf.train.list_variables(str(model_dir))).keys()
 
 
+def assert_the_last_checkpoint_was_exported(tasks, model_dir):
+    last = os.path.basename(tf.train.latest_checkpoint(str(model_dir)))
+    assert re.findall(r"final export of (\S+)", tasks["evaluator:0"].output) == [last]
+
+
 def test_a_stop_ends_the_workers_of_a_parameter_server_and_the_evaluator(tmp_path):
     jobs = {"chief": 1, "worker": 1, "ps": 1, "evaluator": 1}
     tasks = run_cluster(cluster_job.__file__, jobs, "servers", "evaluations", tmp_path)
     assert '"loss" did not improve' in tasks["chief:0"].output
     assert "The chief stopped the job" in tasks["worker:0"].output
     assert [runs > 0 for runs in runs_of(tasks["worker:0"])] == [True, False]
-    assert "The evaluator ends" in tasks["evaluator:0"].output
+    assert_the_last_checkpoint_was_exported(tasks, tmp_path)
     assert variables_in(tmp_path) == {"global_step", "w"}
 
 
@@ -38,7 +44,7 @@ def test_workers_in_lockstep_stop_after_the_same_step_and_stay_stopped(tmp_path)
     jobs = {"worker": 2, "evaluator": 1}
     tasks = run_cluster(cluster_job.__file__, jobs, "lockstep", "windows", tmp_path)
     assert [runs_of(tasks[f"worker:{index}"]) for index in (0, 1)] == [[70], [70]]
-    assert "The evaluator ends" in tasks["evaluator:0"].output
+    assert_the_last_checkpoint_was_exported(tasks, tmp_path)
     assert json.loads((tmp_path / "early_stopping.json").read_text())["best_step"] == 40
     assert variables_in(tmp_path) == {"global_step", "w"}
 

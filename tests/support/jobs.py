@@ -1,6 +1,7 @@
 """The smallest jobs that a hook can watch."""
 
 import contextlib
+import os
 import time
 
 import pytest
@@ -49,3 +50,16 @@ def wait_until(condition, secs=30):
     while not condition():
         assert time.monotonic() < deadline, "Waited in vain."
         time.sleep(0.01)
+
+
+def final_exporter():
+    """An exporter that only prints the checkpoint of each final export."""
+
+    class Final(tf.estimator.Exporter):
+        name = "final"
+
+        def export(self, estimator, export_path, checkpoint_path, eval_result, is_the_final_export):
+            if is_the_final_export:
+                print("final export of", os.path.basename(checkpoint_path))
+
+    return Final()

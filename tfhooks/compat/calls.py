@@ -21,6 +21,7 @@ _METHODS = [
     (TRAIN, _ESTIMATORS, "Estimator._train_with_estimator_spec"),
     (EVAL, _ESTIMATORS, "Estimator._evaluate_run"),
     (PREDICT, _ESTIMATORS, "Estimator.predict"),
+    ("train_and_evaluate", _EXECUTORS, "train_and_evaluate"),
     ("executor", _EXECUTORS, "_TrainingExecutor.run"),
     ("evaluator", _EXECUTORS, "_TrainingExecutor._execute_evaluator_once"),
 ]
@@ -88,3 +89,8 @@ def running_eval_spec() -> Any:
     """The `EvalSpec` of the `tf.estimator.train_and_evaluate` that is calling, or None."""
     executor = dict(tensorflow_calls()).get("executor")
     return executor and executor["self"]._eval_spec
+
+
+def is_in_train_and_evaluate() -> bool:
+    """Whether `tf.estimator.train_and_evaluate` is calling, with a strategy or without."""
+    return any(name in ("train_and_evaluate", "executor") for name, _ in tensorflow_calls())

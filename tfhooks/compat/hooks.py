@@ -43,14 +43,14 @@ def save_now(saver: tf.train.CheckpointSaverHook, session: tf.Session, step: int
         saver._get_saver().save(session, saver._save_path, global_step=step)
 
 
-def is_evaluator(listener: Any) -> bool:
+def is_evaluating(listener: Any) -> bool:
     """Whether this saving listener is the one with which `train_and_evaluate` evaluates."""
     return hasattr(getattr(listener, "_evaluator", None), "_max_training_steps")
 
 
 def evaluate_without_training(listeners: Sequence[Any], step: int) -> None:
     """Has `tf.estimator.train_and_evaluate` end as it would after a training up to `step`."""
-    for listener in filter(is_evaluator, listeners):
+    for listener in filter(is_evaluating, listeners):
         listener.begin()
         _make_final(listener)
         listener.end(None, step)
@@ -62,26 +62,47 @@ def export_finally(savers: Sequence[Any]) -> None:
     It runs them only after an evaluation at `max_steps`, and evaluates no checkpoint twice.
     """
     for saver in savers:
-        for listener in filter(is_evaluator, saver._listeners):
+        for listener in filter(is_evaluating, saver._listeners):
             _make_final(listener)
 
 
 def _make_final(listener: Any) -> None:
-    listener._evaluator._max_training_steps, listener._evaluator._previous_ckpt_path = -1, None
+    _make_next_export_final(listener._evaluator)
     listener._timer.reset()
 
 
-def end_evaluator_when(topic: str, make: Callable[[], Callable[[], bool]]) -> None:
-    """In an "evaluator" task, makes `train_and_evaluate` return once `make()`'s result holds.
+def _make_next_export_final(evaluator: Any) -> None:
+    evaluator._max_training_steps, evaluator._previous_ckpt_path = -1, None
 
-    That is asked after each evaluation, and after each look for a checkpoint. Every evaluation may
-    bring new hooks, so only the first call for a topic counts.
+
+def end_evaluator_when(
+    topic: str, has_stopped: Callable[[], object], on_end: Callable[[], None]
+) -> None:
+    """In an "evaluator" task, ends `train_and_evaluate` as `max_steps` would, once training stops.
+
+    The latest checkpoint is then evaluated, and the final exporters run. `has_stopped` is asked
+    before and after each look for a checkpoint. Every evaluation may bring new hooks, so only the
+    first call for a topic counts.
     """
-    listener = dict(tensorflow_calls()).get("evaluator", {}).get("continuous_eval_listener")
-    if listener is not None and topic not in vars(listener).setdefault("_topics", set()):
-        listener._topics.add(topic)
-        goes_on, condition = listener.after_eval, make()
-        listener.after_eval = lambda result: goes_on(result) and not condition()
+    variables = dict(tensorflow_calls()).get("evaluator", {})
+    listener, evaluator = variables.get("continuous_eval_listener"), variables.get("evaluator")
+    if listener is None or evaluator is None:
+        return
+    if topic in vars(listener).setdefault("_topics", set()):
+        return
+    listener._topics.add(topic)
+
+    def goes_on() -> bool:
+        if evaluator.is_final_export_triggered or not has_stopped():
+            return True
+        _make_next_export_final(evaluator)
+        evaluator.evaluate_and_export()
+        on_end()
+        return False
+
+    before, after = listener.before_eval, listener.after_eval
+    listener.before_eval = lambda: before() and goes_on()
+    listener.after_eval = lambda result: after(result) and goes_on()
 
 
 class LoggingSettings(NamedTuple):

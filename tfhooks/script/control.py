@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -11,21 +12,23 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tfhooks.checkpoints import checkpoint_step
-from tfhooks.compat.calls import running_eval_spec
-from tfhooks.compat.hooks import evaluate_without_training, export_finally
+from tfhooks.compat.calls import is_in_train_and_evaluate
+from tfhooks.compat.hooks import evaluate_without_training, is_evaluating
+from tfhooks.core.cluster import is_chief, is_evaluator, is_one_of_several, this_rank
 from tfhooks.core.log import Once, logger
 from tfhooks.files import exists, is_inside
 from tfhooks.graph.nodes import all_nodes, strings_in
-from tfhooks.hooks.base import Hook
 from tfhooks.hooks.evaluation import BatchCounter, true_scalars
-from tfhooks.job.job import keep_track
 from tfhooks.job.training import Training, training_in
 from tfhooks.script.errors import CommandError, TrainingFailed, refusing
 from tfhooks.script.interceptor import Call
 from tfhooks.script.looks import Looks
-from tfhooks.stopping.patience import Goal
+from tfhooks.stopping.best import Best
+from tfhooks.stopping.notes import StopNotes
+from tfhooks.stopping.patience import Goal, Patience
 from tfhooks.stopping.rounds import NoCheckpointsError, Rounds
-from tfhooks.stopping.scoreboard import Scoreboard
+from tfhooks.stopping.scoreboard import Scoreboard, evaluators_best
+from tfhooks.stopping.stopper import NEEDS_AN_EVALUATOR, Stopper, requests_in
 from tfhooks.writers.base import Model
 
 EXIT_KEPT_TRAINING = 92
@@ -41,16 +44,22 @@ class Control:
     With `every`, `train` returns at the first evaluation, since only the script's `evaluate` has
     the input for it. The rest of the training takes place within that call. If the script first
     does anything that could show the difference, the training runs to its end at that moment.
+
+    In a cluster, the task that evaluates keeps the history and the best checkpoint. `StopNotes`
+    carry a stop from there to the chief, and an `Agreement` from the chief to the workers.
     """
 
     def __init__(self, goal: Goal | None, patience: int | None, every: int | None) -> None:
         self._goal, self._patience, self._every = goal, patience, every
+        self._terms = Patience(goal, patience).terms if goal else ""
+        self._refuse_what_would_hang()
         self._watching = contextlib.ExitStack()
         self._waiting: Rounds | None = None
         self.start_afresh()
 
     def start_afresh(self) -> None:
         self._boards: dict[Training, Scoreboard] = {}
+        self._scored_elsewhere: set[Training] = set()
         self._skipped, self._skipping_since = 0, 0.0
         # The models whose training we have ended, so that the script gets their best checkpoint.
         self._ended: set[Model] = set()
@@ -76,17 +85,37 @@ class Control:
                 "which goes by its own arguments."
             )
             return call.proceed()
-        training_in(estimator.model_dir).start()
-        board, step = self._board_of(estimator, afresh=True), checkpoint_step(estimator)
+        in_a_cluster = bool(estimator.config.cluster_spec) and is_in_train_and_evaluate()
+        self._refuse_what_would_hang(can_agree=in_a_cluster)
+        training, listeners = training_in(estimator.model_dir), given["saving_listeners"] or ()
+        if not is_chief() or (in_a_cluster and not any(map(is_evaluating, listeners))):
+            self._scored_elsewhere.add(training)
+        training.start()
+        notes = StopNotes(training, self._terms)
+        if training in self._scored_elsewhere:
+            if is_chief():
+                self._best_of(estimator.model_dir)  # This refuses the best of another metric.
+            if not self._patience:
+                return call.proceed()
+            why_stop = requests_in(notes, training)
+        else:
+            board = self._board_of(estimator, afresh=True)
+            why_stop = board.reason
+        # A cluster has stopped only once its chief has told the workers, which takes a session.
+        reason = notes.why_stopped() if in_a_cluster else why_stop()
+        step = checkpoint_step(estimator) if reason or self._every else 0
         last_step = step + steps if steps else max_steps
-        if board.has_run_out and step < (last_step or math.inf):
-            self._skip(board, step)
-            evaluate_without_training(given["saving_listeners"] or (), step)
+        if reason and step < (last_step or math.inf):
+            self._skip(training, step, reason)
+            evaluate_without_training(listeners, step)
             return estimator
         self._skipped = 0
-        self._trained_on |= self._ended & {board.training.model}
-        self._ended.discard(board.training.model)
-        hooks.append(_StopOutOfPatience(self, board))
+        self._trained_on |= self._ended & {training.model}
+        self._ended.discard(training.model)
+        announce = functools.partial(self._announce_stop, training)
+        hooks.append(
+            Stopper(why_stop, announce, notes if in_a_cluster and self._patience else None)
+        )
         if not self._every or not self._can_pause():
             return call.proceed(hooks=hooks)
         if last_step:
@@ -102,6 +131,11 @@ class Control:
         hooks, checkpoint = call.arguments["hooks"] or (), call.arguments["checkpoint_path"]
         if any(isinstance(hook, BatchCounter) for hook in hooks):  # `train_and_evaluate` scores it.
             return call.proceed()
+        training = training_in(call.estimator.model_dir)
+        if is_evaluator():
+            return self._evaluate_for_a_cluster(call, training)
+        if training in self._scored_elsewhere or not is_chief():
+            return call.proceed(checkpoint_path=checkpoint or self._best_for(call))
         board = self._board_of(call.estimator)
         if self._waiting and (checkpoint or self._waiting.board is not board):
             self.finish_training("evaluated another checkpoint")
@@ -126,7 +160,7 @@ class Control:
                 f"go by, because {self._why_no_best}."
             )
         if stop.reason == "patience":
-            self.announce_stop(board, checkpoint_step(call.estimator))
+            self._announce_stop(training, checkpoint_step(call.estimator), stop.detail)
         self._ended |= {board.training.model} - self._trained_on
         best = self._best_for(call)
         return results[-1] if results and not best else self._evaluate(call, best)
@@ -167,31 +201,74 @@ class Control:
         if self._waiting is not None:
             self._take().abort()
 
-    def announce_stop(self, board: Scoreboard, step: int) -> None:
-        logger.info("Stopping early at step %d: %s", step, board.reason())
-        board.training.note_stop()
-        self._ended.add(board.training.model)
-        self._skipped, self._skipping_since = 1, time.monotonic()
-
     def summary(self) -> list[str]:
         """A line on the best checkpoint of each `model_dir`."""
-        lines = []
+        bests = []
         for board in self._boards.values() if self._goal else ():
-            metric, message = board.goal.metric, board.out_of_reach("lower --eval-every")
-            if board.best is not None:
-                lines.append(
-                    f"The best {metric} is {board.best.value:.6g}, in {board.best.checkpoint}."
-                )
-            else:
+            bests.append(board.best)
+            if board.best is None:
                 logger.warning("--best has kept nothing, because %s.", self._why_no_best)
+            message = board.out_of_reach(
+                "evaluate more often" if is_evaluator() else "lower --eval-every"
+            )
             if message and board.values():
                 board.training.once.warn(message)
-        return lines
+        for training in self._scored_elsewhere if self._goal and is_chief() else ():
+            bests.append(self._best_of(training.model_dir or ""))
+            if bests[-1] is None:
+                logger.warning("--best has kept nothing so far. %s", NEEDS_AN_EVALUATOR)
+        metric, so_far = self._goal and self._goal.metric, " so far" * bool(self._scored_elsewhere)
+        return [
+            f"The best {metric}{so_far} is {best.value:.6g}, in {best.checkpoint}."
+            for best in filter(None, bests)
+        ]
+
+    def _refuse_what_would_hang(self, *, can_agree: bool = True) -> None:
+        """It is asked again at each `train`, since a script may join its cluster late."""
+        if self._every and is_one_of_several():
+            raise CommandError(
+                "--eval-every needs a job in one process. In a cluster, the evaluator task of "
+                "tf.estimator.train_and_evaluate evaluates the checkpoints."
+            )
+        if self._patience and this_rank().size > 1:
+            raise CommandError(
+                "--patience cannot stop Horovod's ranks together, and those that went on would "
+                "fail. Leave it out: --best alone keeps the best checkpoint."
+            )
+        if self._patience and is_one_of_several() and not can_agree:
+            raise CommandError(
+                "In a cluster, --patience needs tf.estimator.train_and_evaluate, and this script "
+                "calls train() itself. Leave it out: --best alone keeps the best checkpoint."
+            )
+
+    def _announce_stop(self, training: Training, step: int, reason: str) -> None:
+        logger.info("Stopping early at step %d: %s", step, reason)
+        training.note_stop()
+        training.resume.load(again=False)  # A worker that makes no session has not read it yet.
+        self._ended.add(training.model)
+        self._skipped, self._skipping_since = 1, time.monotonic()
+
+    def _evaluate_for_a_cluster(self, call: Call, training: Training) -> Any:
+        training.start()
+        board = self._board_of(call.estimator, afresh=True)  # The chief may have rolled back.
+        result = self._evaluate(call, call.arguments["checkpoint_path"] or self._best_for(call))
+        if self._patience:
+            notes = StopNotes(training, self._terms)
+            notes.request_stop(board.reason())
+            notes.end_the_evaluator(lambda: self._ended.add(training.model))
+        return result
+
+    def _best_of(self, model_dir: str) -> Best | None:
+        training = training_in(model_dir)
+        if self._goal is None or training not in self._scored_elsewhere:
+            return self._boards[training].best if training in self._boards else None
+        with refusing(OSError, ValueError):
+            return evaluators_best(model_dir, self._goal)
 
     def _best_for(self, call: Call) -> str | None:
         """The checkpoint to use in place of the latest, once we have ended this training."""
         training = training_in(call.estimator.model_dir)
-        best = self._boards[training].best if training.model in self._ended else None
+        best = self._best_of(call.estimator.model_dir) if training.model in self._ended else None
         if best is None or not exists(f"{best.checkpoint}.index"):
             return None
         step = checkpoint_step(call.estimator)
@@ -204,7 +281,7 @@ class Control:
         return best.checkpoint
 
     def _can_pause(self) -> bool:
-        if running_eval_spec():
+        if is_in_train_and_evaluate():
             self._once.warn(
                 "--eval-every has no effect: tf.estimator.train_and_evaluate evaluates at each "
                 "checkpoint. Set save_checkpoints_steps, and throttle_secs=0."
@@ -280,15 +357,17 @@ class Control:
             )
             if board.add(checkpoint, step, numbers):
                 logger.info("step %d is the best so far", step)
+        elif is_evaluator() and is_followed:
+            return  # It takes a step again after a restart, and for the final exporters.
         elif abs(numbers[goal.metric] - scored.get(step, math.inf)) > 0:
             self._once.warn(
                 f'--best follows the first evaluation that had "{goal.metric}", once a step. '
                 f"For another, add its name: --best {name or 'NAME'}/{goal.metric}."
             )
 
-    def _skip(self, board: Scoreboard, step: int) -> None:
+    def _skip(self, training: Training, step: int, reason: str) -> None:
         if not self._skipped:
-            self.announce_stop(board, step)
+            self._announce_stop(training, step, reason)
         self._skipped += 1
         secs = time.monotonic() - self._skipping_since
         if self._skipped > _MOST_SKIPPED_CALLS and secs > _LONGEST_SKIPPING_SECS:
@@ -298,20 +377,3 @@ class Control:
                 EXIT_KEPT_TRAINING,
             )
             raise SystemExit(EXIT_KEPT_TRAINING)
-
-
-class _StopOutOfPatience(Hook):
-    """Ends a training in the middle of which the script evaluates, as in a saving listener."""
-
-    def __init__(self, control: Control, board: Scoreboard) -> None:
-        self._control, self._board = control, board
-
-    def begin(self) -> None:
-        super().begin()
-        self._job.shared(keep_track)
-
-    def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
-        if self._board.has_run_out and self._step() < (self._job.last_step or math.inf):
-            self._control.announce_stop(self._board, self._step())
-            export_finally(self._job.savers)
-            run_context.request_stop()

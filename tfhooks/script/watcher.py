@@ -15,7 +15,7 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.checkpoints import checkpoint_step, skip_damaged_checkpoints
 from tfhooks.compat.estimator import model_fn_wrapped, uses_tpu
-from tfhooks.core.cluster import is_one_of_several
+from tfhooks.core.cluster import is_evaluator
 from tfhooks.core.log import Once, logger
 from tfhooks.core.records import EVAL_PREFIX
 from tfhooks.core.verdict import verdict
@@ -31,7 +31,7 @@ from tfhooks.job.signals import runs_ended_on_sigterm
 from tfhooks.job.training import all_trainings, forget_trainings, repeat_findings
 from tfhooks.profiling.remote import parse_addresses
 from tfhooks.script.control import Control
-from tfhooks.script.errors import NEVER_TRAINED, CommandError, refusing
+from tfhooks.script.errors import NEVER_TRAINED, refusing
 from tfhooks.script.interceptor import Call, intercepting
 from tfhooks.script.tpu import simulated_tpu
 from tfhooks.stopping.patience import Goal
@@ -84,9 +84,13 @@ class Watcher:
 
     @property
     def why_untrained(self) -> str | None:
-        """None if the script has trained, or has been told that patience ran out."""
+        """None if the script has trained, was told that patience ran out, or only evaluates."""
         has_trained = any(training.run.rounds for training in all_trainings())
-        return None if has_trained or self._control.has_stopped else self._why_untrained
+        return (
+            None
+            if has_trained or self._control.has_stopped or is_evaluator()
+            else self._why_untrained
+        )
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -213,11 +217,6 @@ def _control(arguments: argparse.Namespace) -> Control:
     if arguments.best:
         metric, mode = arguments.best
         goal = Goal(re.sub(f"^{EVAL_PREFIX}", "", metric), mode)
-    if (arguments.patience or arguments.eval_every) and is_one_of_several():
-        raise CommandError(
-            "--patience and --eval-every need a job in one process. In a cluster, give "
-            "tf.estimator.train_and_evaluate an EarlyStoppingHook."
-        )
     return Control(goal, arguments.patience, arguments.eval_every)
 
 

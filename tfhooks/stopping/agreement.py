@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import hashlib
-import math
-import time
-from typing import Callable
+from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.session import workers_in_lockstep
+from tfhooks.compat.session import Tap, workers_in_lockstep
 from tfhooks.core.cadence import Cadence
 from tfhooks.core.cluster import is_chief
 
-_FLAG_POLL_SECS = 0.5
+TOLD_BY_THE_CHIEF = "The chief stopped the job."
 
 
 class Agreement:
     """A job in one process, which has no one to tell."""
 
     decides = True  # Whether this process judges the metric, or is told.
+    fetch: Tap | None = None  # What each run must fetch, for this process to be told.
 
     def start(self, session: tf.Session, read_step: Callable[[], int], wants_to_stop: bool) -> bool:
         """Whether to stop before the session's first step."""
@@ -54,23 +53,24 @@ class _SharedFlag(Agreement):
             flag = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name=name)
             self._raise = tf.raw_ops.AssignVariableOp(resource=flag, value=True)
             self._lower = tf.raw_ops.DestroyResourceOp(resource=flag, ignore_lookup_error=True)
-            self._is_raised = tf.raw_ops.VarIsInitializedOp(resource=flag)
+            self._look = tf.raw_ops.VarIsInitializedOp(resource=flag)
+        self.fetch = None if self.decides else Tap([self._look], self._see)
 
     def start(self, session: tf.Session, read_step: Callable[[], int], wants_to_stop: bool) -> bool:
-        self._session, self._looked_at = session, -math.inf
+        self._session, self._is_raised = session, not self.decides and session.run(self._look)
         if self.decides and not wants_to_stop:
             session.run(self._lower)
         return self.stops(wants_to_stop)
 
     def stops(self, wants_to_stop: bool) -> bool:
-        if self.decides:
-            if wants_to_stop:
-                self._session.run(self._raise)
-            return wants_to_stop
-        if time.monotonic() - self._looked_at < _FLAG_POLL_SECS:
-            return False
-        self._looked_at = time.monotonic()
-        return bool(self._session.run(self._is_raised))
+        if not self.decides:
+            return bool(self._is_raised)
+        if wants_to_stop:
+            self._session.run(self._raise)
+        return wants_to_stop
+
+    def _see(self, fetched: list[Any]) -> None:
+        self._is_raised = fetched[0]
 
 
 class _Vote(Agreement):

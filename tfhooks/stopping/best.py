@@ -54,9 +54,12 @@ class Best(NamedTuple):
 
 
 class BestFolder:
-    """A folder whose manifest, `best.json`, always names a whole checkpoint."""
+    """A folder whose manifest, `best.json`, always names a whole checkpoint.
 
-    def __init__(self, folder: str, goal: Goal, training: Training) -> None:
+    A task that only `looks` leaves it as it is, since the evaluator may be changing it.
+    """
+
+    def __init__(self, folder: str, goal: Goal, training: Training, *, looks: bool = False) -> None:
         self._folder, self._goal = folder, goal
         self._manifest = os.path.join(folder, "best.json")
         self._unfinished = os.path.join(folder, _UNFINISHED)
@@ -72,7 +75,8 @@ class BestFolder:
         else:
             require_goal(self._manifest, fields, goal, f'Move "{folder}" away to find a new best.')
             self.best = Best(step, fields["value"], copy)
-            self._tidy()
+            if not looks:
+                self._tidy()
 
     def offer(self, checkpoint: str, step: int, value: float) -> bool:
         """Keeps the checkpoint if it is the best so far, and returns whether it did."""

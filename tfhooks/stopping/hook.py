@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
 import time
-from typing import Any, Callable, Mapping
+from typing import Any, Mapping
 
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.calls import EVAL, running_eval_spec
-from tfhooks.compat.hooks import end_evaluator_when, export_finally
+from tfhooks.compat.hooks import export_finally
 from tfhooks.core.arguments import whole_number
 from tfhooks.core.cadence import Cadence
 from tfhooks.core.log import Once, logger
 from tfhooks.core.records import Row
 from tfhooks.core.window import Window
-from tfhooks.files import DamagedFileError, Path, as_path, is_inside
+from tfhooks.files import Path, as_path, is_inside
 from tfhooks.hooks.evaluation import has_one_cores_loss, measure_whole_loss
 from tfhooks.hooks.rows import RowHook
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.job.job import Job, current_job, keep_track
-from tfhooks.stopping.agreement import agreement_for_graph
+from tfhooks.stopping.agreement import TOLD_BY_THE_CHIEF, agreement_for_graph
 from tfhooks.stopping.evaluations import Evaluations
+from tfhooks.stopping.notes import StopNotes
 from tfhooks.stopping.patience import Goal, Patience, Progress
 from tfhooks.stopping.state import StateFile
 
@@ -44,7 +44,7 @@ class EarlyStoppingHook(RowHook):
 
     With `state_dir`, `early_stopping.json` there carries patience across restarts. A job that has
     stopped trains no further step. In a cluster, give the hook to every worker, and to the
-    `EvalSpec` to end the evaluator too.
+    `EvalSpec`: the evaluator then ends too, after the last checkpoint and the final exporters.
     """
 
     _may_watch_both = True
@@ -71,7 +71,7 @@ class EarlyStoppingHook(RowHook):
         super().__init__(metrics)
         goal = Goal(metric, mode, min_delta)
         self._patience = Patience(goal, whole_number("patience", patience), min_steps)
-        self._topic = repr((metric, goal.mode, patience, min_delta, min_steps, metrics is None))
+        self._topic = f"{self._patience.terms}, {metrics is None}"
         self._reads_rows = metrics is not None
         self._eval_dir = None if eval_dir is None else as_path("eval_dir", eval_dir)
         self._state_dir = None if state_dir is None else as_path("state_dir", state_dir)
@@ -87,7 +87,7 @@ class EarlyStoppingHook(RowHook):
     @property
     def stop_reason(self) -> str | None:
         """A sentence that says why the job stops, or None."""
-        return self._patience.reason() or ("The chief stopped the job." if self._stopped else None)
+        return self._patience.reason() or (TOLD_BY_THE_CHIEF if self._stopped else None)
 
     @property
     def best_step(self) -> int | None:
@@ -102,8 +102,13 @@ class EarlyStoppingHook(RowHook):
         if job.estimator and not self._reads_rows and self._patience.goal.metric == "loss":
             measure_whole_loss(job.estimator)
         if job.mode == EVAL:
-            end_evaluator_when(self._topic, lambda: self._evaluators_condition(job))
+            StopNotes(job.training, self._patience.terms).end_the_evaluator()
             return
+        if job.rank.source == "Horovod" and job.rank.size > 1:
+            raise ValueError(
+                "EarlyStoppingHook cannot stop Horovod's ranks together, and those that went on "
+                "would fail. Leave it out, and keep the best checkpoint with `tfhooks run --best`."
+            )
         super().begin()
         job.shared(keep_track)
         self._patience.goal.explain(job.once)
@@ -120,11 +125,10 @@ class EarlyStoppingHook(RowHook):
             if self._state is not None:
                 self._state.claim()
                 self._resumed_patience = self._patience.progress.last_step is not None
-        if job.rank.source == "Horovod" and job.rank.size > 1:
-            job.once.warn(
-                "Under Horovod each rank's EarlyStoppingHook decides by itself, and the ranks "
-                "that are left end with Horovod's error once one has stopped and exited."
-            )
+        self._stopped = False
+        StopNotes(job.training, self._patience.terms).tell_of(
+            job, lambda: self.stop_reason if self._stopped else None
+        )
         # An evaluation in the middle of training calls this hook too, with a graph of its own.
         self._graph = tf.get_default_graph()
 
@@ -148,8 +152,17 @@ class EarlyStoppingHook(RowHook):
             super()._start(session)
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
-        wants_rows = self._reads_rows and run_context.session.graph is self._graph
-        return super().before_run(run_context) if wants_rows else None
+        if run_context.session.graph is not self._graph:
+            return None
+        rows, flag = (
+            super().before_run(run_context) if self._reads_rows else None,
+            self._agreement.fetch,
+        )
+        return (
+            rows
+            if flag is None
+            else tf.train.SessionRunArgs([flag, rows.fetches] if rows else flag)
+        )
 
     def _on_row(self, row: Row) -> None:
         if self._agreement.decides:
@@ -258,25 +271,3 @@ class EarlyStoppingHook(RowHook):
         if self._state_dir is None:
             return None
         return StateFile(self._state_dir, self._patience, job.training.resume.is_abandoned)
-
-    def _evaluators_condition(self, job: Job) -> Callable[[], bool]:
-        """An evaluator has no session with the chief, so it works the stop out from files."""
-        evaluations = None if self._reads_rows else self._open_evaluations(job)
-        state = self._open_state(job)
-        if evaluations is None and state is None:
-            logger.warning("Without state_dir, the evaluator cannot learn that training stopped.")
-
-        def has_stopped() -> bool:
-            if state is not None:
-                # The chief reports a damaged file, so the evaluator need not.
-                with contextlib.suppress(DamagedFileError):
-                    stored = state.read()
-                    if stored.misses >= self._patience.limit:
-                        self._patience.progress = stored
-            if evaluations is not None:
-                evaluations.poll()
-            if self._patience.ran_out:
-                logger.info("The evaluator ends, as training stops early: %s", self.stop_reason)
-            return self._patience.ran_out
-
-        return has_stopped

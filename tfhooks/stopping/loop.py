@@ -98,8 +98,9 @@ def train_and_evaluate(
         logger.info("step %d | %s %.6g%s", step, eval_name(goal.metric), value, " | best" * is_best)
 
     try:
-        if board.has_run_out and checkpoint_step(estimator) < max_steps:
-            stop = Stop("patience", board.reason())
+        reason = board.reason()
+        if reason and checkpoint_step(estimator) < max_steps:
+            stop = Stop("patience", reason)
         else:
             stop = _run(rounds, train, evaluate)
     except Exception as error:

@@ -76,6 +76,12 @@ class Patience:
         self.min_steps = whole_number("min_steps", min_steps, minimum=0)
 
     @property
+    def terms(self) -> str:
+        """A text that is the same for two rules that decide alike."""
+        goal = self.goal
+        return f"{goal.mode} {goal.metric}, {self.limit}, {goal.min_delta:g}, {self.min_steps}"
+
+    @property
     def ran_out(self) -> bool:
         return self.progress.misses >= self.limit
 

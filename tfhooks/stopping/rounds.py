@@ -75,9 +75,10 @@ class Rounds(Hook):
                 self._evaluated = step
             if not self.is_paused:
                 return self._why_it_ended(step)
-            if self.board.has_run_out:
+            reason = self.board.reason()
+            if reason:
                 self.stop()
-                return Stop("patience", self.board.reason())
+                return Stop("patience", reason)
             self._resume()
 
     def finish(self) -> None:

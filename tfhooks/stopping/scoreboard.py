@@ -19,8 +19,7 @@ class Scoreboard:
         self.training, self.goal = training_in(model_dir), goal or Goal("loss", "min")
         self.has_goal = goal is not None
         self._rule = Patience(self.goal, patience)
-        folder = os.path.join(model_dir, "export", "best")
-        self._folder = BestFolder(folder, goal, self.training) if goal else None
+        self._folder = BestFolder(_best_folder(model_dir), goal, self.training) if goal else None
         self._count_misses()
         if self.has_goal:
             self.goal.explain(self.training.once)
@@ -33,12 +32,9 @@ class Scoreboard:
     def last_step(self) -> int:
         return max(self.values(), default=0)
 
-    @property
-    def has_run_out(self) -> bool:
-        return self._rule.ran_out
-
-    def reason(self) -> str:
-        return str(self._rule.reason())
+    def reason(self) -> str | None:
+        """Why training should stop, if patience has run out."""
+        return self._rule.reason()
 
     def values(self) -> dict[int, float]:
         """The goal's metric at each step that was scored."""
@@ -82,3 +78,12 @@ class Scoreboard:
         for step, value in self.values().items():
             endless.observe(step, value)
         self._rule.progress = endless.progress
+
+
+def evaluators_best(model_dir: str, goal: Goal) -> Best | None:
+    """The best checkpoint so far, for a task of a cluster in which another task keeps it."""
+    return BestFolder(_best_folder(model_dir), goal, training_in(model_dir), looks=True).best
+
+
+def _best_folder(model_dir: str) -> str:
+    return os.path.join(model_dir, "export", "best")
