@@ -81,6 +81,8 @@ def test_a_cluster_stops_by_itself_and_one_report_shows_all_its_tasks(tmp_path):
         tasks = cluster.finish()
     run = assert_it_stopped_well(tmp_path, tasks)
     assert [task["task"] for task in run["tasks"]] == [*tasks, "ps:0"]
+    [straggler] = [each for each in run["findings"] if each["kind"] == "straggler"]
+    assert (straggler["names"], "input" in straggler["message"]) == (["worker:1"], True)
 
 
 def test_a_killed_worker_and_a_killed_parameter_server_lose_and_double_no_record(tmp_path):
