@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from typing import Any
@@ -98,9 +97,11 @@ class Straggler(RowRule):
     def _compare(self) -> None:
         training = self._job.training
         own = {"task": this_task(), "step": training.run.step, "pace": training.run.pace.spans}
-        with contextlib.suppress(OSError, ValueError, tf.errors.OpError):
+        try:
             others = (
                 read_others(training.model_dir, training.model.id) if training.model_dir else []
             )
             for finding in stragglers_among([own, *others])[:_MOST_LOGGED]:
                 self._receive(finding)
+        except Exception as error:  # On this thread, nothing else would catch it.
+            training.once.warn(f"The tasks' paces could not be compared: {error}", topic=KIND)

@@ -73,7 +73,7 @@ def _finding(task: Mapping[str, Any], own: np.ndarray, usual: np.ndarray) -> Fin
     mine, theirs = (Span(*np.median(spans, axis=0))._asdict() for spans in (own, usual))
     secs, usual_secs = (float(np.median(_own_secs(spans))) for spans in (own, usual))
     part = max(STEP_PARTS, key=lambda each: mine[each] - theirs[each])
-    is_waited_for = theirs["whole"] - usual_secs > (secs - usual_secs) / 2
+    is_waited_for = float(theirs["whole"]) - usual_secs > (secs - usual_secs) / 2
     problem = (
         f"{task['task']} takes {_ms(secs)} for its work in a step, and its peers {_ms(usual_secs)}"
         f"{', so they wait for it' * is_waited_for}. The part that differs most is {part}: "
