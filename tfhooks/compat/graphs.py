@@ -134,10 +134,15 @@ def function_graph(graph: tf.Graph, name: str) -> tf.Graph | None:
     return getattr(graph._functions.get(name), "graph", None)
 
 
+def function_graphs(graph: Any) -> list[tf.Graph]:
+    """Those of all the graph's functions, as far as TensorFlow has kept them."""
+    graphs = (function_graph(graph, name) for name in getattr(graph, "_functions", {}))
+    return [each for each in graphs if each is not None]
+
+
 def operation_named(graph: Any, name: str, op_type: str) -> tf.Operation | None:
     """The op in the graph or in one of its functions, if TensorFlow has kept it."""
-    functions = getattr(graph, "_functions", {})
-    for each in filter(None, [graph, *(function_graph(graph, name) for name in functions)]):
+    for each in [graph, *function_graphs(graph)]:
         with contextlib.suppress(AttributeError, KeyError):
             if each.get_operation_by_name(name).type == op_type:
                 return each.get_operation_by_name(name)

@@ -37,6 +37,11 @@ def folder_of(saver: tf.train.CheckpointSaverHook) -> str:
     return saver._checkpoint_dir
 
 
+def writes_the_graph(saver: tf.train.CheckpointSaverHook) -> bool:
+    """Whether it writes graph.pbtxt and .meta files. On TensorFlow 1.15 it always does."""
+    return getattr(saver, "_save_graph_def", True)
+
+
 def save_now(saver: tf.train.CheckpointSaverHook, session: tf.Session, step: int) -> None:
     """Saves a step that is not saved yet. The hook's schedule and listeners do not notice."""
     if saver._timer.last_triggered_step() != step:

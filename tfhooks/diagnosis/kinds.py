@@ -6,6 +6,7 @@ from typing import Any, Collection, Sequence
 
 from tfhooks.core.log import Once
 from tfhooks.diagnosis.checkpoints import UntrainedEvaluation, WeightsNotLoaded
+from tfhooks.diagnosis.constants import LargeConstant
 from tfhooks.diagnosis.evaluations import EmptyEvaluation
 from tfhooks.diagnosis.gradients import NoGradient
 from tfhooks.diagnosis.labels import LabelOutOfRange, OrderedLabels
@@ -38,6 +39,7 @@ BUILT_IN: tuple[type[Rule], ...] = (
     RepeatedInput,
     OrderedLabels,
     MemoryGrows,
+    LargeConstant,
     Straggler,
 )
 
