@@ -105,6 +105,17 @@ def test_looking_at_the_classifier_leaves_its_finished_run_as_it_was():
     assert contents() == before
 
 
+def test_one_example_of_bert_base_costs_what_the_formula_gives():
+    write_sentences()
+    layers, width, length = 12, 768, 128
+    Path("base.json").write_text(json.dumps({"vocab_size": 30522, "type_vocab_size": 2}))
+    base = f"--bert_config_file=base.json --max_seq_length={length} --num_train_epochs=1"
+    counted = json.loads(tfhooks(f"flops --inference --json {CLASSIFIER} {base}"))
+    encoder = layers * length * (12 * width**2 + 2 * length * width)
+    token_types, pooler, classes = length * 2 * width, width**2, 2 * width
+    assert counted["multiply_adds"] == encoder + token_types + pooler + classes
+
+
 def test_the_classifier_stops_early_keeps_its_schedule_and_writes_its_results():
     """The evaluation's labels contradict the training's, so its loss rises from the start."""
     write_sentences()

@@ -44,5 +44,7 @@ def test_check_passes_and_flops_are_those_of_one_device():
     for counted in one, eight:  # A product has a gradient for each of its two operands.
         layer = counted["layers"]["dense_relu_dense/wo"]
         assert layer["backward"] == pytest.approx(2 * layer["forward"], rel=0.1)
+    doubled = json.loads(tfhooks("flops --json --batch-size 16", "tpu", "model", 1))
+    assert doubled["matmul"] == 2 * eight["matmul"]
     # What is split along neither axis, such as the positions' embedding, is done on each core.
     assert one["matmul"] <= eight["matmul"] < 1.2 * one["matmul"]

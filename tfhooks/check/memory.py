@@ -14,9 +14,8 @@ from tfhooks.cost.memory_report import in_gib
 from tfhooks.report.findings import Finding
 
 
-def memory_of(call: Call, graph: tf.Graph, batch_size: int | None = None) -> StepMemory:
-    """`batch_size` is for inputs of unknown size, where the input pipeline does not show it."""
-    return StepMemory(graph, batch_size, told=train_batch_size(call.estimator))
+def memory_of(call: Call, graph: tf.Graph) -> StepMemory:
+    return StepMemory(graph, None, told=train_batch_size(call.estimator))
 
 
 def too_large(call: Call, graph: tf.Graph, device: Device | None) -> Iterator[Finding]:

@@ -182,6 +182,7 @@ def _add_plan(commands: Any) -> None:
         help='as "v3-8", "8xA100" or "gpu:cores=2,gb=24,tflops=165"; may be repeated',
     )
     add("--batch-size", type=_count, metavar="N", help="plan for this global batch instead")
+    _add_length(add)
     _add_depth(add)
     add("--json", action="store_true", help="print a list with an object for each device")
 
@@ -190,14 +191,21 @@ def _add_flops(commands: Any) -> None:
     parser = _examining_command(
         commands,
         "flops",
-        "count the FLOPs of a script's training step",
+        "count the FLOPs of a script's training step, or of one example's prediction",
         "Builds the graph of the script's first train(), prints the FLOPs of one step by layer, "
         "and ends the script there.",
     )
     add = parser.add_argument
     _add_depth(add)
+    add(
+        "--inference",
+        action="store_true",
+        help="count the predictions for one example, as papers do, with the input of the first "
+        "train(), evaluate() or predict()",
+    )
+    add("--batch-size", type=_count, metavar="N", help="count for this global batch instead")
+    _add_length(add)
     add("--json", action="store_true", help="print an object")
-    _add_batch_size(add)
 
 
 def _add_repair_profile(commands: Any) -> None:
@@ -254,6 +262,11 @@ def _add_simulate_tpu(add: Any) -> None:
 
 def _add_simulate_hosts(add: Any) -> None:
     add("--simulate-hosts", type=_count, metavar="N", help="share those cores among a pod's hosts")
+
+
+def _add_length(add: Any) -> None:
+    text = "the size of each unknown axis of the inputs but the first (default: read real batches)"
+    add("--length", type=_count, metavar="N", help=text)
 
 
 def _add_depth(add: Any) -> None:

@@ -97,7 +97,12 @@ def uses_tpu(estimator: Any) -> bool:
 
 def train_batch_size(estimator: Any) -> int | None:
     """The global batch size that a TPUEstimator was given. Other Estimators have none."""
-    return estimator._ctx._train_batch_size if is_tpu_estimator(estimator) else None
+    return batch_size_in(estimator, "train")
+
+
+def batch_size_in(estimator: Any, mode: str) -> int | None:
+    name = "_predict_batch_size" if mode == "infer" else f"_{mode}_batch_size"
+    return getattr(estimator._ctx, name) if is_tpu_estimator(estimator) else None
 
 
 def kept_off_the_tpu(estimator: Any) -> ContextManager[Any]:
@@ -106,8 +111,6 @@ def kept_off_the_tpu(estimator: Any) -> ContextManager[Any]:
 
 def build_training_graph(estimator: Any, input_fn: Callable[..., Any]) -> tf.Graph:
     """The graph that `train` would build. No hook is begun and no session opened."""
-    if not isinstance(estimator, tf.estimator.Estimator):
-        raise TypeError(f"estimator must be an Estimator, not a {type(estimator).__name__}.")
     # Warm starting, the savers and the summary writers all come in with this method.
     patches: list[Any] = [
         (estimator, "_train_with_estimator_spec", lambda *_: tf.get_default_graph())
@@ -127,12 +130,33 @@ def build_graph(estimator: Any, input_fn: Callable[..., Any], mode: str) -> tf.G
         return build_training_graph(estimator, input_fn)
     with tf.Graph().as_default() as graph, patched((estimator, "_rendezvous", {mode: None})):
         estimator._create_and_assert_global_step(graph)
-        if mode == "eval":
-            features, labels, _ = estimator._get_features_and_labels_from_input_fn(input_fn, mode)
-        else:
-            features, labels = estimator._get_features_from_input_fn(input_fn, mode)[0], None
+        features, labels, _ = estimator._get_features_and_labels_from_input_fn(input_fn, mode)
+        labels = labels if mode == "eval" else None
         estimator._call_model_fn(features, labels, mode, estimator.config)
     return graph
+
+
+def call_input_fn(estimator: Any, input_fn: Callable[..., Any], mode: str) -> Any:
+    """The features, labels and hooks of a whole batch, as on a CPU, in the default graph."""
+    with kept_off_the_tpu(estimator) if is_tpu_estimator(estimator) else contextlib.nullcontext():
+        return estimator._get_features_and_labels_from_input_fn(input_fn, mode)
+
+
+def build_prediction_graph(
+    estimator: Any, input_fn: Callable[..., Any], input_mode: str
+) -> tuple[tf.Graph, Any]:
+    """The graph and the spec of a prediction on one device, from the input of any mode."""
+    patches: list[Any] = []
+    if is_tpu_estimator(estimator):
+        patches += [
+            (estimator._ctx, "_use_tpu", False),
+            (estimator._ctx, "_predict_batch_size", batch_size_in(estimator, input_mode)),
+            (estimator, "_rendezvous", {"infer": None}),
+        ]
+    with tf.Graph().as_default() as graph, patched(*patches):
+        estimator._create_and_assert_global_step(graph)
+        features = call_input_fn(estimator, input_fn, input_mode)[0]
+        return graph, estimator._call_model_fn(features, None, "infer", estimator.config)
 
 
 def _some_tpu(estimator: Any) -> ContextManager[None]:

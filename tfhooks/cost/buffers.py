@@ -29,6 +29,7 @@ _HEAVY = re.compile(
     r"(Arg)?(Max|Min)|Mean|Prod|Sum|Cum(sum|prod)|(Avg|Max)Pool.*|BiasAddGrad|.*Segment.*|TopK.*"
     r"|.*Gather.*|.*Scatter.*|Resize.*|AllToAll|Collective.*|CrossReplicaSum|Tensor(Array|List).*"
 )
+_MAKES_A_SHAPE = ("BroadcastTo", "Const", "Fill", "Tile")
 _HANDLES = {dtype.as_datatype_enum for dtype in (tf.resource, tf.string, tf.variant)}
 
 
@@ -65,7 +66,7 @@ def growing_with_the_batch(step: dict[Op, str], roots: Iterable[Op]) -> set[Op]:
     return forward | (gradients & from_input)
 
 
-def pairing_examples(step: dict[Op, str], growing: set[Op]) -> set[Op]:
+def pairing_examples(step: Iterable[Op], growing: set[Op]) -> set[Op]:
     """The ops whose results have an entry for each pair of examples, as a contrastive loss has."""
     pairs: set[Op] = set()
     for op in step:
@@ -78,6 +79,37 @@ def pairing_examples(step: dict[Op, str], growing: set[Op]) -> set[Op]:
         if is_pairs:
             pairs.add(op)
     return pairs
+
+
+def powers_of_the_batch(step: dict[Op, str], share: int) -> dict[Op, int]:
+    """1 for each op whose work grows with the batch, and 2 if it grows with the batch's square.
+
+    `share` is the batch of one core. What is made in that size, as a first state is, grows too.
+    """
+    inputs = list(filter(reads_a_batch, step))
+
+    def is_made_for_the_batch(op: Op) -> bool:
+        if op.type not in _MAKES_A_SHAPE:
+            return False
+        shape, dtype = op.outputs[0].shape or (), tf.as_dtype(op.outputs[0].dtype)
+        # Integers are mostly shapes and axes, unless the batch itself is a constant.
+        return shape[:1] == (share,) and (dtype.is_floating or (len(shape) > 1 and not inputs))
+
+    roots = inputs + [op for op in step if "Random" in op.type or is_made_for_the_batch(op)]
+    growing = growing_with_the_batch(step, roots)
+
+    def may_pair(product: Op) -> bool:
+        """A weight's gradient is a product of two growing tensors too, but it sums the batch."""
+        sizes = product.outputs[0].shape or [None]
+        return step[product] == FORWARD and share > 1 and all(n and n % share == 0 for n in sizes)
+
+    pairs = pairing_examples((op for op in step if op.type != "MatMul" or may_pair(op)), growing)
+    return {
+        op: 1 if pairs.isdisjoint(touched) else 2
+        for op, phase in step.items()
+        for touched in [[op, *op.sources()]]
+        if phase != OPTIMIZER and not growing.isdisjoint(touched)
+    }
 
 
 class _Lifetimes:

@@ -1,4 +1,4 @@
-"""From a graph, a function or an Estimator to a report."""
+"""From a graph, a `GraphDef` or a function to a report."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any, Callable, Collection, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.estimator import build_training_graph, train_batch_size
 from tfhooks.core.arguments import whole_number
+from tfhooks.cost.buffers import powers_of_the_batch
 from tfhooks.cost.inputs import with_batch_size
 from tfhooks.cost.layers import FORWARD, Places
 from tfhooks.cost.ops import VARIABLES, Op, as_shape, is_known, product
@@ -18,7 +18,7 @@ from tfhooks.cost.report import FlopReport
 from tfhooks.cost.step import find_step
 from tfhooks.cost.tally import tally
 from tfhooks.cost.walk import flatten
-from tfhooks.graph.batch import find_batch_size
+from tfhooks.graph.batch import replicas_in
 
 
 def count_flops(graph: Any, *, batch_size: int | None = None, fetches: Any = None) -> FlopReport:
@@ -26,11 +26,13 @@ def count_flops(graph: Any, *, batch_size: int | None = None, fetches: Any = Non
 
     In a graph that trains, the step is what the updates need, over all TPU cores or replicas.
     In any other it is everything but the initializers. A multiply-add is 2, a loop counts as often
-    as it runs, and a conditional counts its costlier branch.
+    as it runs, and a conditional counts its costlier branch. Gradients without TensorFlow's usual
+    scope, as from `tf.gradients(name=...)` or 1.15's `GradientTape`, count as `forward`.
 
     Args:
         graph: A `Graph`, a `GraphDef` or a concrete function.
-        batch_size: The global batch size, for inputs whose first axis is unknown.
+        batch_size: The global batch size, for inputs whose first axis is unknown. Any other axis
+            needs a static size, and a scalar placeholder, such as a dropout rate, the shape `[]`.
         fetches: Count only what `session.run(fetches)` would run. Tensors, ops or their names.
 
     Returns:
@@ -68,28 +70,6 @@ def as_graph(graph: Any, fetches: Any, caller: str) -> tuple[Any, tf.GraphDef, s
     return graph, graph_def, names
 
 
-def count_estimator_flops(
-    estimator: Any, input_fn: Callable[..., Any], *, batch_size: int | None = None
-) -> FlopReport:
-    """Counts the FLOPs of an Estimator's training step. Nothing is trained, read or written.
-
-    Args:
-        estimator: An `Estimator` or a `TPUEstimator`.
-        input_fn: What you would pass to `train`.
-        batch_size: The global batch size. It is needed only where the batches have no static
-            size and the input pipeline does not show one.
-
-    Returns:
-        The same report as `count_flops`.
-
-    Example:
-        print(tfhooks.count_estimator_flops(estimator, train_input_fn))
-    """
-    graph = build_training_graph(estimator, input_fn)
-    found = find_batch_size(graph.as_graph_def(), told=train_batch_size(estimator))
-    return count_flops(graph, batch_size=batch_size or (found.size if found else None))
-
-
 @contextlib.contextmanager
 def _garbage_collector_paused() -> Iterator[None]:
     """A count frees almost nothing, and collecting garbage during it would double its time."""
@@ -108,14 +88,27 @@ def count_step(
     graph_def: tf.GraphDef,
     shape_inputs: Callable[[Op], None],
     fetches: Collection[str] | None,
+    *,
+    batch_size: int | None = None,
+    scale: float = 1,
+    only_forward: bool = False,
 ) -> tuple[FlopReport, dict[Op, str], Places]:
-    """The report, and the phase and the layer of each op of the step."""
+    """The report, and the phase and the layer of each op of the step.
+
+    The report is for `scale` times the inputs' own global `batch_size`.
+    """
     ops = flatten(graph_def, shape_inputs)
     step = find_step(ops, fetches)
     variables = _trainable(graph) if isinstance(graph, tf.Graph) else _read_by_model(step)
     places = Places(ops, step)
     weights = [(places.of_variable(name), size) for name, size in variables.items()]
-    return FlopReport(*tally(ops, step, places), weights), step, places
+    factors = {}
+    if batch_size and scale != 1:
+        powers = powers_of_the_batch(step, -(-batch_size // replicas_in(graph_def)))
+        factors = {op: scale**power for op, power in powers.items()}
+    if only_forward:
+        step = {op: phase for op, phase in step.items() if phase == FORWARD}
+    return FlopReport(*tally(ops, step, places, factors), weights), step, places
 
 
 def op_names(fetches: Any) -> set[str]:

@@ -104,7 +104,9 @@ class Places:
         self._step = step
         forward: set[Op] = set()
         for op in ops:  # An op whose result is unused is not in the step, but its gradient may be.
-            follows = op not in step and not forward.isdisjoint(op.sources())
+            # Keras's first, unused call of a layer shares only the variables with the step.
+            data = (source for source in op.sources() if source.type not in VARIABLES)
+            follows = op not in step and not forward.isdisjoint(data)
             if step.get(op) == FORWARD or (follows and not is_gradient(op.name)):
                 forward.add(op)
         innermost = {layer_of(op.name) for op in forward if not _HELPERS.match(op.type)}

@@ -39,7 +39,11 @@ def estimate_memory(graph: Any, *, device: str, batch_size: int | None = None) -
     """Estimates whether a step fits a device, without running it or allocating its weights.
 
     The batch is shared among the device's cores, each of which holds all weights, unless the graph
-    itself splits them. A TPU is taken to run XLA, and a GPU not to.
+    itself splits them. A TPU is taken to run XLA, and a GPU not to. The ids of a sparse gradient
+    are taken to be all distinct.
+
+    The graph's own batch size comes from its inputs' shapes, or else from its pipeline's `batch()`.
+    If nothing settles it, the inputs count as they were built, and the report says so.
 
     Args:
         graph: A `Graph`, a `GraphDef` or a concrete function.
@@ -74,15 +78,22 @@ class StepMemory:
     """One walk of a graph, from which any device and batch size are worked out.
 
     `told` is the batch size that a TPUEstimator was given. `batch_size` is taken for the one that
-    the graph was built for, but only where neither the graph nor `told` shows that.
+    the graph was built for, but only where neither the graph nor `told` shows that. `fill`
+    completes the inputs' shapes, where more is known of them than a batch size.
     """
 
-    def __init__(self, graph: Any, batch_size: int | None, *, told: int | None = None) -> None:
+    def __init__(
+        self,
+        graph: Any,
+        batch_size: int | None,
+        told: int | None = None,
+        fill: Callable[[Op], None] | None = None,
+    ) -> None:
         self._graph, graph_def, fetches = as_graph(graph, None, "estimate_memory")
         self._replicas = replicas_in(graph_def)
         meant = find_batch_size(graph_def, told=told)
         batch_size = meant.size if meant else batch_size
-        fill = functools.partial(_fill_in, with_batch_size(graph_def, batch_size))
+        fill = functools.partial(_fill_in, fill or with_batch_size(graph_def, batch_size))
         self._flops, step, self._places = count_step(self._graph, graph_def, fill, fetches)
         self._step = {op: phase for op, phase in step.items() if not _OTHER_REPLICA.search(op.name)}
 

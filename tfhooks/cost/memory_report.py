@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Sequence
 
 from tfhooks.core.hardware import GIB, Device
 from tfhooks.core.tables import as_table, few_rows, in_table_order, wrapped
@@ -120,7 +120,9 @@ def details(report: MemoryReport, depth: int | None = None) -> str:
     return "\n\n".join(filter(None, tables))
 
 
-def summary(reports: list[MemoryReport], steps: int | None = None) -> str:
+def summary(
+    reports: list[MemoryReport], steps: int | None = None, notes: Sequence[str] = ()
+) -> str:
     """A row for each device, and notes on how far the figures can be trusted."""
     headers = [
         "\ndevice",
@@ -151,6 +153,7 @@ def summary(reports: list[MemoryReport], steps: int | None = None) -> str:
         f"Memory is an estimate, usually within {ERROR:.0%}. Times are lower bounds, which assume "
         "the device's peak FLOP/s."
     ]
+    lines += notes
     lines += dict.fromkeys(f"{each.device}: {note}" for each in reports for note in each._notes)
     unknown = sorted({name for each in reports for name in each.unknown})
     if unknown:
@@ -162,12 +165,16 @@ def summary(reports: list[MemoryReport], steps: int | None = None) -> str:
     return f"{table}\n\n{wrapped(lines)}"
 
 
-def as_json(report: MemoryReport, steps: int | None) -> dict[str, Any]:
+def as_json(report: MemoryReport, steps: int | None, notes: Sequence[str]) -> dict[str, Any]:
     names = ["device", "batch_size", "max_batch_size", "memory", "verdict", "min_step_secs"]
     fields = {
         name: getattr(report, name) for name in [*names, "tight_batch_size", "padding", "unknown"]
     }
-    return {**fields, "min_job_secs": steps and steps * report.min_step_secs}
+    return {
+        **fields,
+        "min_job_secs": steps and steps * report.min_step_secs,
+        "notes": [*notes, *report._notes],
+    }
 
 
 def in_gib(size: int) -> str:

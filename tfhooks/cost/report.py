@@ -40,9 +40,12 @@ class FlopReport:
         matmul: Those of matrix products and convolutions.
         multiply_adds: The same in the unit that many papers use, half as many.
         one_hot: The part of `matmul` that only looks rows up, by a product with a one-hot matrix.
-        forward, backward, optimizer: The total, split by phase.
-        parameters: The number of trainable weights.
+        forward, backward, optimizer: The total, split by phase. Clipping is the optimizer's.
+        parameters: The number of trainable weights. In a `GraphDef`, those that the forward pass
+            reads.
         uncounted: The ops that `total` leaves out, each with a `name`, `type` and `reason`.
+        batch_size: For an Estimator, the examples that were counted, if that is known.
+        notes: For an Estimator, sentences on what was counted and where its sizes came from.
     """
 
     def __init__(
@@ -59,6 +62,8 @@ class FlopReport:
         self.one_hot = sum(cost.flops for cost in costs if cost.is_lookup)
         self.parameters = sum(size for _, size in weights)
         self.uncounted = uncounted
+        self.batch_size: int | None = None
+        self.notes: list[str] = []
 
     def by_scope(self, depth: int = 1) -> dict[str, int]:
         """FLOPs by the first `depth` scopes of an op's name. They add up to `total`.
@@ -85,6 +90,17 @@ class FlopReport:
         )
 
 
+def mean_of(reports: list[FlopReport]) -> FlopReport:
+    """The mean of several counts of one graph."""
+    sums: Counter[OpCost] = Counter()
+    for report in reports:
+        for cost in report._costs:
+            sums[cost._replace(flops=0)] += cost.flops
+    costs = [kind._replace(flops=round(flops / len(reports))) for kind, flops in sums.items()]
+    uncounted = {op.name: op for report in reports for op in report.uncounted}
+    return FlopReport(costs, list(uncounted.values()), reports[0]._weights)
+
+
 def layers_of(report: FlopReport, depth: int | None = None) -> dict[str, dict[str, int]]:
     """Each layer's "parameters", "forward", "backward" and "flops"."""
     name_of = layer_namer([(c.layer, c.flops) for c in report._costs], depth)
@@ -100,6 +116,7 @@ def layers_of(report: FlopReport, depth: int | None = None) -> dict[str, dict[st
 
 def as_json(report: FlopReport, depth: int | None) -> dict[str, Any]:
     names = ["total", "matmul", "multiply_adds", "one_hot", *_PHASES, "parameters"]
+    names += ["batch_size", "notes"]
     return {
         **{name: getattr(report, name) for name in names},
         "layers": layers_of(report, depth),
@@ -117,8 +134,9 @@ def _table(report: FlopReport, depth: int | None) -> str:
     headers = ["layer", "parameters", "forward", "backward", "FLOPs", "share"]
     text = as_table(headers, cells, shorten=None if depth else 0)
     lines = [
+        *report.notes,
         f"Matrix products and convolutions: {report.matmul:,} FLOPs, or "
-        f"{report.multiply_adds:,} multiply-adds."
+        f"{report.multiply_adds:,} multiply-adds.",
     ]
     if report.one_hot:
         lines.append(

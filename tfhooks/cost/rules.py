@@ -1,6 +1,7 @@
 """The table from an op's type to its FLOPs.
 
 A multiply-add is 2. Any other function of one or two numbers is 1, be it a sum or a tanh.
+A convolution's padding counts, also what TensorFlow adds to dilate one.
 """
 
 from __future__ import annotations

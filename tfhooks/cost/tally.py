@@ -15,8 +15,9 @@ _ONCE_A_STEP = {"InfeedDequeue", "InfeedDequeueTuple", "TPUReplicateMetadata"}
 
 
 def tally(
-    ops: list[Op], step: dict[Op, str], places: Places
+    ops: list[Op], step: dict[Op, str], places: Places, factors: dict[Op, float]
 ) -> tuple[list[OpCost], list[Uncounted]]:
+    """The FLOPs of the ops in `factors` are multiplied by those."""
     cores = {op.tpu: op.attr("num_replicas").i for op in ops if op.type == "TPUReplicateMetadata"}
     for op in ops:
         if op.type in _ONCE_A_STEP:
@@ -28,6 +29,8 @@ def tally(
     for op in step:
         try:
             flops[op] = _repeated(op) * cores.get(op.tpu, 1)
+            if op in factors:
+                flops[op] = round(flops[op] * factors[op])
         except UncountableError as reason:
             uncounted.append(Uncounted(op.name, op.type, str(reason)))
     cheaper = _cheaper_branches(flops)

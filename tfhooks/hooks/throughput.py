@@ -81,11 +81,12 @@ class ThroughputHook(ReportingHook):
         job = self._job
         self._clock, self._runs_per_step = job.shared(Clock), job.runs_per_step
         job.events.subscribe(Event.BEFORE_STEP, self._before_training_run)
-        if self._metrics is None:
-            job.events.subscribe(Event.AFTER_RUN, self._after_run)
         self._meter = None
         if self._counts_flops and not self._evaluating:
-            self._meter = FlopMeter(job, self._clock, self._workload.batch_size)
+            self._meter = FlopMeter(job, self._clock, self._workload.batch_size, self._transport)
+        self._has_values = bool(self._metrics or (self._meter and self._meter.needs_rows))
+        if not self._has_values:
+            job.events.subscribe(Event.AFTER_RUN, self._after_run)
 
     def _start(self, session: tf.Session) -> None:
         self._stopwatch, self._epochs = self._clocks_from(self._step())
@@ -95,7 +96,7 @@ class ThroughputHook(ReportingHook):
         self._passes = 1
         super()._start(session)
         # With no values to read, the AFTER_RUN event marks a run's end at less cost than a fetch.
-        if self._metrics is None:
+        if not self._has_values:
             self._fetches_rows = False
 
     def _after_run(self) -> None:
@@ -132,8 +133,8 @@ class ThroughputHook(ReportingHook):
             stopwatch.gap_secs += other_secs
         if compiles and (self._metrics or not on_tpu):
             stopwatch.pause(step, UNTIMED)
-        if self._meter is not None:
-            self._meter.note(fetches)
+        if self._meter is not None and self._meter.note(fetches):
+            stopwatch.pause(step, UNTIMED)
 
     def _on_row(self, row: Row) -> None:
         stopwatch, is_first = self._stopwatch, self._newest is None

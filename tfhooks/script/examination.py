@@ -32,8 +32,8 @@ MODE_NAMES = {TRAIN: "training", EVAL: "evaluation", PREDICT: "prediction"}
 class Examination(Generic[Result]):
     """Calls `examine` for the first `train`, with a scratch `model_dir` and a simulated TPU.
 
-    With `all_modes`, a script whose source evaluates or predicts goes on to those calls. The
-    script runs inside `context`.
+    With `all_modes`, a script whose source evaluates or predicts goes on to those calls. Without
+    `needs_training`, the first call of any mode will do. The script runs inside `context`.
 
     Attributes:
         conclude: Prints the results, and returns the exit code.
@@ -48,6 +48,7 @@ class Examination(Generic[Result]):
         conclude: Callable[[Examination[Result]], int],
         *,
         all_modes: bool = False,
+        needs_training: bool = True,
         context: ContextManager[Any] | None = None,
     ) -> None:
         self.conclude, self._context = conclude, context or contextlib.nullcontext()
@@ -55,6 +56,7 @@ class Examination(Generic[Result]):
         self.cut_short: str | None = None
         self.error: CommandError | None = None
         self._examine, self._all_modes = examine, all_modes
+        self._needs_training = needs_training
         self._between_calls = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -92,8 +94,11 @@ class Examination(Generic[Result]):
         self._end("export its model")
 
     def _look_after_training(self, mode: str, method: str, call: interceptor.Call) -> None:
-        self._require_training(method)
+        if self._needs_training:
+            self._require_training(method)
         self._look_at(mode, call.estimator, call.arguments["input_fn"], call.arguments["hooks"])
+        if not self._all_modes:
+            self._end()
         self._go_on()
 
     def _require_training(self, method: str) -> None:
