@@ -13,7 +13,7 @@ GIB = 2**30
 class _Chip(NamedTuple):
     """TFLOP/s are dense, in bfloat16, or in float16 where it has none.
 
-    The memory is what a program can use. docs/memory.md has the source of each figure.
+    The memory is what a program can use.
     """
 
     teraflops: float
@@ -22,6 +22,9 @@ class _Chip(NamedTuple):
     cores: int = 1  # The cores that a program sees. A v4's or a v5p's two act as one.
 
 
+# The memory is the compiler's figure for a v2 (erfanzar/EasyDeL#78), a v3 (LargeWorldModel/LWM#60)
+# and a v4 (erfanzar/EasyDeL#166), and the runtime's for a v6e (vllm-project/vllm#16211). The others
+# are nominal.
 _TPUS = {
     "v2": _Chip(45, 2 * 7.48, 2, 2),  # Of 16 and 32 GiB, each core's runtime keeps 0.52.
     "v3": _Chip(123, 2 * 15.48, 2, 2),
@@ -32,6 +35,11 @@ _TPUS = {
     "v6e": _Chip(918, 31.25),
     "7x": _Chip(2307, 192, 2, 2),
 }
+# The memory is what TensorFlow takes after the driver's share and its own reserve, which it logs as
+# "Created device ... with 13757 MB memory". Each figure is the lower median of 6 to 10 such lines
+# in public GitHub repositories, and for an H100 and an H200 the only one. V100s and A100s are SXM.
+# The B200's is inferred: the 178.35 GiB that CUDA reports in pytorch/ao#4002, less the 1,800 MiB
+# that MinSystemMemory in TensorFlow's gpu_device.cc reserves.
 _GPUS = {
     "t4": _Chip(65, 13_757 / 1024),
     "l4": _Chip(121, 20_795 / 1024),

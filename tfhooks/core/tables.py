@@ -31,10 +31,7 @@ def few_rows(rows: Mapping[str, Sequence[int]]) -> Mapping[str, Sequence[int]]:
     alike: dict[str, list[str]] = defaultdict(list)
     for name in rows:
         alike[re.sub(r"\d+", "*", name)].append(name)
-    groups = {
-        f"{pattern} ({len(names):,} layers)" if names[1:] else names[0]: names
-        for pattern, names in alike.items()
-    }
+    groups = {_name_of_all(names): names for names in alike.values()}
 
     def sums(names: Iterable[str]) -> list[int]:
         return [sum(column) for column in zip(*(rows[name] for name in names))]
@@ -49,6 +46,17 @@ def few_rows(rows: Mapping[str, Sequence[int]]) -> Mapping[str, Sequence[int]]:
         others = [name for group in smallest for name in groups.pop(group)]
         groups[f"({len(others):,} other layers)"] = others
     return {group: sums(groups[group]) for group in in_table_order(groups)}
+
+
+def _name_of_all(names: list[str]) -> str:
+    """One name for those that differ only in their numbers.
+
+    >>> _name_of_all(["resnet50/block_9", "resnet50/block_10"])
+    'resnet50/block_* (2 layers)'
+    """
+    parts = zip(*(re.split(r"(\d+)", name) for name in names))
+    pattern = "".join(part[0] if len(set(part)) == 1 else "*" for part in parts)
+    return f"{pattern} ({len(names):,} layers)" if names[1:] else pattern
 
 
 def as_table(
