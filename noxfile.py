@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -93,11 +94,13 @@ def tensorflow_other(session: nox.Session) -> None:
 @nox.parametrize("source", ["wheel", "git"])
 @nox.parametrize("version", ["3.11", "3.12"])
 def install(session: nox.Session, version: str, source: str) -> None:
-    """Installs the last commit as a new user would, and runs the README's example elsewhere."""
+    """Installs the last commit as a new user would, and runs the README's code elsewhere."""
     base = find_python(version)
     require_python(session, base, version)
     url = f"git+{Path.cwd().as_uri()}"
-    example = Path("README.md").read_text(encoding="utf-8").split("```python\n")[1].split("```")[0]
+    readme, examples = Path("README.md").read_text(encoding="utf-8"), Path("tpu_examples").resolve()
+    example = readme.split("```python\n")[1].split("```")[0]
+    commands = re.findall(r"^tfhooks (?:.*\\\n)*.*", readme, re.MULTILINE)
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         session.run(base, "-m", "venv", "env")
         pip = ["env/bin/python", "-m", "pip", "--quiet"]
@@ -107,7 +110,9 @@ def install(session: nox.Session, version: str, source: str) -> None:
             *pip, "install", *([url] if source == "git" else map(str, Path().glob("*.whl")))
         )
         output = session.run("env/bin/python", "-c", example, silent=True, log=False)
-        session.run("env/bin/tfhooks", "verify", "--simulate-tpu=8", silent=True)
+        shutil.copytree(examples, examples.name)
+        for command in [*commands, "tfhooks verify --simulate-tpu=8"]:
+            session.run("sh", "-c", f"env/bin/{command}", silent=True)
     lines = [line for line in output.splitlines() if "| loss" in line]
     session.log("\n".join(["The example printed:", *lines]))
     if len(lines) != 4 or lines[:2] != lines[2:]:

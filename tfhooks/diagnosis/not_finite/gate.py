@@ -1,7 +1,8 @@
 """On a CPU or GPU: holds the update back until the step is known to be finite, or has been kept.
 
 To run a step again takes its batch, its random numbers and the weights that its update is about to
-overwrite. They are copied by ops that only a failing step runs.
+overwrite. They are copied by ops that only a failing step runs. Random numbers inside a loop or a
+conditional are not kept, nor are variables that are no weights, so a failure may not recur.
 """
 
 from __future__ import annotations
