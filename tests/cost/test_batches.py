@@ -261,7 +261,7 @@ class TestRunningJob:
             {"every_n_steps": 1, "writers": records},
         )
         if is_instrumented:
-            model_fn = tfhooks.instrument(model_fn, device=1e12, ignore="not_finite", **reporting)
+            model_fn = tfhooks.instrument(model_fn, device=1e12, **reporting)
         else:
             hooks = [tfhooks.ThroughputHook(flops_per_step="auto", peak_flops=1e12, **reporting)]
         tf.estimator.Estimator(model_fn, "model").train(bucketed(shapes), hooks, steps=12)

@@ -40,10 +40,10 @@ def examination(arguments: argparse.Namespace) -> Examination[_Plan]:
         batch, memory = max(walks, key=lambda each: each[1].on(devices[0], size).memory["total"])
         if batch.shapes:
             notes.append(
-                f"This is for the costliest of the first {len(batches)} real batches, with the "
+                f"This is for the largest of the first {len(batches)} real batches, with the "
                 f"shapes {describe(batch)}. A later one may be longer: give --length for that."
             )
-        # The costliest batch gives no lower bound for the time of the others.
+        # The largest batch gives no lower bound for the time of the others.
         steps = None if batch.shapes else call.steps
         return _Plan([memory.on(device, size) for device in devices], steps, notes)
 

@@ -111,7 +111,9 @@ def _count(
     examples = {0: "one batch, whose size the inputs do not show", 1: "one example"}.get(
         round(wanted), f"{round(wanted):,} examples"
     )
-    scaled = f", scaled from the input's batch of {round(own):,}" * (wanted != own)
+    scaled = f", scaled from the input's {'mean ' * (len(reports) > 1)}batch of {round(own):,}" * (
+        wanted != own
+    )
     report.notes = [f"These are the FLOPs of {what} for {examples}{scaled}."]
     if batches[0].shapes:
         ordered = sorted(batches, key=lambda batch: entries(batch.shapes))

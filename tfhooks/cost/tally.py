@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 
 from tfhooks.cost.layers import Places
@@ -12,6 +13,8 @@ from tfhooks.cost.rules import UncountableError, flops_of, is_product
 
 # A loop around one of these ops is a TPU's loop over steps, of which one trip is counted.
 _ONCE_A_STEP = {"InfeedDequeue", "InfeedDequeueTuple", "TPUReplicateMetadata"}
+# What tfhooks adds to watch a job is no work of the model's.
+_OURS = re.compile(r"(^|/)tfhooks(_\d+)?/")
 
 
 def tally(
@@ -27,6 +30,8 @@ def tally(
 
     flops, uncounted = {}, []
     for op in step:
+        if _OURS.search(op.name):
+            continue
         try:
             flops[op] = _repeated(op) * cores.get(op.tpu, 1)
             if op in factors:
