@@ -31,6 +31,10 @@ autograph.CONVERSION_RULES = (
 GRADIENTS_FUNCTION = (gradients_util, "_GradientsHelper")
 # Whether a `tf.function` is being traced. TensorFlow 1.15 has no public name for this.
 inside_function = ops.inside_function
+# Whether tf.data by default prefetches at its end, and gives a map with no state more threads.
+TUNES_INPUT = hasattr(tf.data.experimental.OptimizationOptions, "inject_prefetch")
+# Whether the functions of a tf.data input run on the threads that the session's own ops need.
+INPUT_SHARES_THREADS = tf.__version__.startswith("1.")
 
 
 def ops_are_deterministic() -> bool:
@@ -138,6 +142,12 @@ def function_graphs(graph: Any) -> list[tf.Graph]:
     """Those of all the graph's functions, as far as TensorFlow has kept them."""
     graphs = (function_graph(graph, name) for name in getattr(graph, "_functions", {}))
     return [each for each in graphs if each is not None]
+
+
+def function_def(graph: tf.Graph, name: str) -> Any:
+    """The `FunctionDef` of one of the graph's functions, or None."""
+    function = graph._functions.get(name)
+    return getattr(function, "cached_definition", None) or getattr(function, "definition", None)
 
 
 def operation_named(graph: Any, name: str, op_type: str) -> tf.Operation | None:

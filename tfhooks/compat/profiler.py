@@ -13,6 +13,8 @@ HAS_PROFILER = not tf.__version__.startswith("1.")
 if HAS_PROFILER:
     from tensorflow.python.profiler import profiler_v2, trace
 
+borrowers: set[object] = set()  # Whoever has the profiler only until someone else wants it.
+
 
 def require_profiler(feature: str) -> None:
     if not HAS_PROFILER:
@@ -28,7 +30,7 @@ def profiler_is_active() -> bool:
         return False
     # Only `enabled` sees a capture by the profiler server. In newer versions it is a function.
     enabled = trace.enabled() if callable(trace.enabled) else trace.enabled
-    return bool(enabled) or profiler_v2._profiler is not None
+    return (bool(enabled) and not borrowers) or profiler_v2._profiler is not None
 
 
 def parse_xspace(content: bytes) -> Any:
