@@ -14,7 +14,7 @@ from tests.support.python import run_python
 from tests.support.regression import BATCH, Recorder, X, Y, numpy_steps
 from tests.support.versions import IS_TF1
 from tfhooks.cli import main
-from tfhooks.core.budget import PARTS
+from tfhooks.core.budget import USUAL_PARTS
 
 STEPS, PLANTED = 12, 1.2
 
@@ -174,7 +174,7 @@ def test_training_that_a_hook_runs_is_compute():
         run(6)
     [(step, secs)] = records
     assert step == 6
-    assert set(secs) == {f"time/{part}" for part in PARTS if part != "input"}
+    assert set(secs) == {f"time/{part}" for part in USUAL_PARTS if part != "input"}
     assert secs["time/compute"] >= 0.5 > secs["time/hooks"]
 
 

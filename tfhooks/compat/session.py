@@ -17,6 +17,9 @@ from tensorflow.python.training import monitored_session
 
 from tfhooks.core.patching import Listeners, patched
 
+# After one of these, a `MonitoredSession` opens a new session and goes on.
+ERRORS_OF_A_LOSS = monitored_session._PREEMPTION_ERRORS
+
 _readers: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
 
 
@@ -47,7 +50,7 @@ def follow(monitored: Any, events: Any, on_closing: Callable[[], None]) -> None:
             session = create_session()
             events.on_created(creator.tf_sess, creator.coord)
             return session
-        except monitored_session._PREEMPTION_ERRORS:
+        except ERRORS_OF_A_LOSS:
             raise  # TensorFlow tries again.
         except BaseException:
             end()

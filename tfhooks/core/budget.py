@@ -8,11 +8,14 @@ import contextlib
 import time
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
-PARTS = ("startup", "input", "compute", "checkpoint", "evaluation", "hooks", "other")
-STARTUP, INPUT, COMPUTE, CHECKPOINT, EVALUATION, HOOKS, OTHER = PARTS
+USUAL_PARTS = ("startup", "input", "compute", "checkpoint", "evaluation", "hooks", "other")
+STARTUP, INPUT, COMPUTE, CHECKPOINT, EVALUATION, HOOKS, OTHER = USUAL_PARTS
+PREDICTION, RECOVERY = "prediction", "recovery"  # These are reported only by a job that has them.
+PARTS = (*USUAL_PARTS, PREDICTION, RECOVERY)
 
 # Hooks are timed one by one, as "hooks/NAME". These two parts belong to no single hook.
 HOST_CALL, WRITERS = "hooks/host_call", "hooks/writers"
+AFTER_READING = "input/after reading"  # What an input_fn does to a batch once it has it.
 PAUSES = (CHECKPOINT, EVALUATION)
 ANOTHER_JOB = "another job"  # Time spent on another model, which `read` leaves out.
 
@@ -23,6 +26,11 @@ class TimeBudget:
     def __init__(self) -> None:
         # How many saves and evaluations there have been.
         self.counts: collections.Counter[str] = collections.Counter()
+        # By part, a sentence on what would shorten it in this very job.
+        self.remedies: dict[str, str] = {}
+        # The errors that mean that another task is lost, and whether one has just been raised.
+        self.errors_of_a_loss: tuple[type[Exception], ...] = ()
+        self.is_recovering = False
         self._secs: dict[str, float] = collections.defaultdict(float)
         self.part = STARTUP  # Any thread may read it. Setting it renames the part just entered.
         self._around: list[str] = []
@@ -33,6 +41,7 @@ class TimeBudget:
         """Forgets the time so far, which was an earlier model's."""
         self.read()
         self.counts.clear()
+        self.remedies.clear()
         self._secs.clear()
         self._first_step = None
 
@@ -67,6 +76,9 @@ class TimeBudget:
         self.enter(part)
         try:
             yield
+        except self.errors_of_a_loss:
+            self.note_a_loss()
+            raise
         finally:
             self.leave()
 
@@ -84,6 +96,9 @@ class TimeBudget:
             self.part, self._since = part, now
             try:
                 return function(*args, **kwargs)
+            except self.errors_of_a_loss:
+                self.note_a_loss()
+                raise
             finally:
                 now = clock()
                 secs[self.part] += now - self._since
@@ -91,9 +106,15 @@ class TimeBudget:
 
         return call
 
+    def note_a_loss(self) -> None:
+        """The part just entered was a wait for a lost task, as is all until the next step."""
+        self.part = RECOVERY
+        self.set_default(RECOVERY)
+
     def set_default(self, part: str) -> None:
         """From now on, time outside any part goes to this one."""
         self.read()
+        self.is_recovering = part == RECOVERY
         if self._around:
             self._around[0] = part
         else:
@@ -117,7 +138,7 @@ class TimeBudget:
 
 
 def by_part(secs: Mapping[str, float]) -> dict[str, float]:
-    """Seconds under each of `PARTS`.
+    """Seconds under each of the usual parts, and under each other one that has any.
 
     >>> by_part({"compute": 5.0, "hooks/A": 1.0, "hooks/B": 2.0})["hooks"]
     3.0
@@ -125,12 +146,13 @@ def by_part(secs: Mapping[str, float]) -> dict[str, float]:
     totals = dict.fromkeys(PARTS, 0.0)
     for name, amount in secs.items():
         totals[name.partition("/")[0]] += amount
-    return totals
+    return {part: each for part, each in totals.items() if each or part in USUAL_PARTS}
 
 
 def by_hook(secs: Mapping[str, float]) -> dict[str, float]:
     """Seconds by the hook's class, the slowest first."""
-    hooks = {name.partition("/")[2]: amount for name, amount in secs.items() if "/" in name}
+    prefix = f"{HOOKS}/"
+    hooks = {name[len(prefix) :]: each for name, each in secs.items() if name.startswith(prefix)}
     return dict(sorted(hooks.items(), key=lambda item: -item[1]))
 
 

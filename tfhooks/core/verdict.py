@@ -13,31 +13,35 @@ from tfhooks.core.budget import (
     HOOKS,
     HOST_CALL,
     INPUT,
+    PREDICTION,
+    RECOVERY,
     STARTUP,
     by_hook,
     by_part,
 )
 
 # A part gets advice if it takes at least this share of the time after start-up.
-_WORTH_A_CHANGE = 0.2
-_LEAST_SECS = 1.0  # A part that is smaller gets none.
+WORTH_A_CHANGE = 0.2
+LEAST_SECS = 1.0  # A part that is smaller gets none.
 _GOAL = 0.05
 _FIXED_SAVES = 2  # Estimator saves as a job starts and as it ends, however rarely in between.
 
 
 class Spent(NamedTuple):
-    """A budget's `secs` and `counts`, over so many `steps`."""
+    """A budget's `secs`, `counts` and `remedies`, over so many `steps`."""
 
     secs: Mapping[str, float]
     counts: Mapping[str, int] = {}
     steps: int = 0
+    remedies: Mapping[str, str] = {}
 
     def plus(self, other: Spent, times: int = 1) -> Spent:
         def summed(own: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
             return {name: own.get(name, 0) + times * more.get(name, 0) for name in {**own, **more}}
 
-        steps = self.steps + times * other.steps
-        return Spent(summed(self.secs, other.secs), summed(self.counts, other.counts), steps)
+        secs, counts = summed(self.secs, other.secs), summed(self.counts, other.counts)
+        remedies = {**self.remedies, **other.remedies}
+        return Spent(secs, counts, self.steps + times * other.steps, remedies)
 
 
 def bottleneck(secs: Mapping[str, float]) -> str | None:
@@ -63,55 +67,70 @@ def verdict(spent: Spent) -> list[str]:
     shares = [f"{part} {parts[part] / total:.0%}" for part in ranked if parts[part] >= total / 200]
     lines = [f"Time: {total:,.1f} s. {', '.join(shares)}."]
     worst = next(part for part in ranked if part not in (STARTUP, COMPUTE))
-    is_costly = parts[worst] >= max(_WORTH_A_CHANGE * (total - parts[STARTUP]), _LEAST_SECS)
+    is_costly = parts[worst] >= max(WORTH_A_CHANGE * (total - parts[STARTUP]), LEAST_SECS)
     if not is_costly or largest != worst:
         lines.append(f"The largest part after start-up is {largest}.")
-    return [*lines, advice(worst, spent)] if is_costly else lines
+    return [*lines, _advice(worst, spent, "the time", "the job")] if is_costly else lines
 
 
-def advice(part: str, spent: Spent) -> str:
-    """What this part costs, what to change, and what that would have saved."""
-    parts = by_part(spent.secs)
+def warning(part: str, spent: Spent) -> str:
+    """The advice for a job that is still running, whose start-up says nothing about its future."""
+    secs = {name: each for name, each in spent.secs.items() if name != STARTUP}
+    return _advice(part, spent._replace(secs=secs), "the time after start-up", "these steps")
+
+
+def _advice(part: str, spent: Spent, whole: str, work: str) -> str:
+    """What this part costs, what a change would have saved, and what to change."""
+    parts, hooks = by_part(spent.secs), by_hook(spent.secs)
     secs, total, count = parts[part], sum(parts.values()), spent.counts.get(part, 0)
-    if part == HOOKS and by_hook(spent.secs):
-        name, secs = next(iter(by_hook(spent.secs).items()))
-    else:
-        name = "Hooks"
-    took = f"{secs / total:.0%} of the time"
-    gain = f"the job would take {total - secs:,.1f} s in place of {total:,.1f} s"
+    remedy, hook = spent.remedies.get(part, ""), None
+    if part == HOOKS and hooks and not remedy:
+        hook, secs = next(iter(hooks.items()))
+        remedy = spent.remedies.get(f"{HOOKS}/{hook}", "")
+    share = f"{secs / total:.0%} of {whole}"
+    gain = f"{work} would take {total - secs:,.1f} s in place of {total:,.1f} s"
     if part == INPUT:
-        return (
-            f"Waiting for input took {took}. With an input that keeps up, {gain}: give map() and "
-            "interleave() num_parallel_calls, and end with prefetch()."
+        fact = f"Waiting for input took {share}. With an input that keeps up, {gain}."
+    elif part == CHECKPOINT:
+        each = f": {count} save{'s' * (count > 1)} of {secs / count:,.1f} s" if count else ""
+        fact = f"Checkpoints took {share}{each}."
+        remedy = remedy or _advice_on_saves(secs, total, count, spent.steps)
+    elif part == EVALUATION and count > 1:
+        fewer = math.ceil(count / 5)
+        left = secs * fewer / count
+        fact = (
+            f"Evaluations took {share}: {count} of {secs / count:,.1f} s. With only {fewer}, it "
+            f"would be {left / (total - secs + left):.0%}."
         )
-    if part == CHECKPOINT:
-        return f"Checkpoints took {took}{_advice_on_saves(secs, total, count, spent.steps)}"
-    if part == EVALUATION:
-        each = f": {count} of {secs / count:,.1f} s" if count else ""
-        return (
-            f"Evaluations took {took}{each}. A fifth as often, or on a fifth of the examples, it "
-            f"would be {secs / 5 / (total - 0.8 * secs):.0%}."
+    elif part == EVALUATION:
+        fact = f"The evaluation took {share}."
+        remedy = "Fewer steps would shorten the part of that which goes into its batches."
+    elif part == PREDICTION:
+        fact = f"Predictions took {share}."
+        remedy = (count > 1) * (
+            f"Each of the {count} calls of predict() builds a graph and restores the model, so "
+            "give fewer calls more examples."
         )
-    if f"{HOOKS}/{name}" == HOST_CALL:
-        return (
-            f"The host_call held the outfeed back for up to {took}. Without it, {gain} at best: "
-            "have it do less, or write less often."
-        )
-    if part == HOOKS:
-        return f"{name} took {took}. Without that, {gain}: have it act less often."
-    return f"Code between the steps took {took}. Without that, {gain}: look at it with cProfile."
+    elif part == RECOVERY:
+        fact = f"Waiting for a lost task and for a new session took {share}."
+        remedy = "The logs of the parameter servers and workers show which one went away."
+    elif f"{HOOKS}/{hook}" == HOST_CALL:
+        fact = f"The host_call held the outfeed back for up to {share}."
+        remedy = f"Without it, {gain} at best. Have it do less, or write less often."
+    elif part == HOOKS:
+        fact = f"{hook or 'Hooks'} took {share}. Without that, {gain}."
+    else:
+        fact = f"Code between the steps took {share}. Without that, {gain}."
+        remedy = "Look at it with cProfile."
+    return f"{fact} {remedy}".strip()
 
 
 def _advice_on_saves(secs: float, total: float, saves: int, steps: int) -> str:
-    if not saves:
-        return ". Save less often."
-    each = secs / saves
-    cost = f": {saves} save{'s' * (saves > 1)} of {each:,.1f} s."
     if saves <= _FIXED_SAVES:
-        return f"{cost} Look at their listeners, and at the speed of model_dir."
+        return "Look at their listeners, and at the speed of model_dir."
     for every in (unit * 10**power for power in itertools.count() for unit in (1, 2, 5)):
-        left = each * (math.ceil(steps / every) + 1)
+        left = secs / saves * (math.ceil(steps / every) + 1)
         share = left / (total - secs + left)
         if share <= _GOAL or every >= steps:
             break
-    return f"{cost} At save_checkpoints_steps={every} it would be {share:.0%}."
+    return f"At save_checkpoints_steps={every} it would be {share:.0%}."

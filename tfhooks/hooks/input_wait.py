@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import collections
-import re
+import math
 import time
 from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.compat.graphs import is_outermost, ops_are_deterministic
+from tfhooks.compat.graphs import INPUT_SHARES_THREADS, ops_are_deterministic
 from tfhooks.compat.session import Tap
 from tfhooks.compat.tpu import add_to_feeds
-from tfhooks.core.budget import COMPUTE, HOST_CALL, INPUT, STARTUP, infeed_wait
+from tfhooks.core.budget import AFTER_READING, COMPUTE, HOST_CALL, INPUT, STARTUP, infeed_wait
 from tfhooks.graph.ancestors import needed_by
+from tfhooks.graph.pipeline import has_parallel_stage, input_fn_results, reads_among
 from tfhooks.host_call.fetch import FetchTransport
+from tfhooks.job.events import Event
 from tfhooks.job.job import Job
 
-_READS_INPUT = re.compile(r"IteratorGetNext.*|MultiDeviceIteratorGetNext.*|QueueDequeue.*")
+_USUAL_START_SECS = 0.002  # A session with a free thread starts a run in less.
 _NO_WAIT = 0.1  # A dequeue that is this much quicker than its host_call found its values waiting.
 
 
@@ -27,17 +29,48 @@ def can_time_ops(job: Job) -> bool:
     return is_local or not ops_are_deterministic()
 
 
-def time_input_wait(job: Job, train_op: Any, transport: FetchTransport) -> None:
-    """On a CPU or GPU: from the start of a run's ops until the last input has its batch."""
+def time_input_wait(job: Job, train_op: Any, transport: FetchTransport) -> list[tf.Operation]:
+    """On a CPU or GPU: from the start of a run's ops until the model has all of its batch.
 
-    def on_wait(step: int, secs: Any) -> None:
-        job.budget.move(max(secs.item(), 0.0), job.budget.part, INPUT)
+    Returns the ops that read the batch.
+    """
+    budget, step_ops = job.budget, needed_by(tf.nest.flatten(train_op))
+    reads, graph = reads_among(step_ops), tf.get_default_graph()
+    results = input_fn_results(graph, step_ops) if job.estimator else []
+    work = [op for op in results if op not in reads]
+    held_up = _HeldUp(job) if INPUT_SHARES_THREADS and has_parallel_stage(graph) else None
 
-    step_ops = needed_by(tf.nest.flatten(train_op))
-    reads = [op for op in step_ops if _reads_input(op) and is_outermost(op)]
-    if reads:
+    def on_wait(step: int, times: Any) -> None:
+        began_at, read_at, *done_at = times.tolist()
+        secs = max(read_at - began_at, 0.0) + (held_up.until(began_at) if held_up else 0.0)
+        budget.move(secs, budget.part, INPUT)
+        if done_at:
+            budget.move(max(done_at[0] - max(read_at, began_at), 0.0), budget.part, AFTER_READING)
+
+    if reads or work:
         with tf.name_scope("tfhooks"), tf.device("/device:CPU:0"):
-            transport.carry(tf.stack([_time_after(reads) - _time_after([])]), on_wait)
+            stages = [[], reads, *[work] * bool(work)]
+            transport.carry(tf.stack([_time_after(ops) for ops in stages]), on_wait)
+    return reads
+
+
+class _HeldUp:
+    """How long a run's first op waited for a thread, while the input's functions had them all."""
+
+    def __init__(self, job: Job) -> None:
+        self._is_local, self._asked_at = False, math.inf
+        job.events.subscribe(Event.CREATED, self._on_created)
+        job.events.subscribe(Event.BEFORE_STEP, self._before_step)
+
+    def until(self, began_at: float) -> float:
+        secs = began_at - self._asked_at
+        return secs if secs > _USUAL_START_SECS else 0.0
+
+    def _on_created(self, session: tf.Session) -> None:
+        self._is_local = not session.sess_str  # Another machine has another clock.
+
+    def _before_step(self, fetches: Any, compiles: bool, *_: float) -> None:
+        self._asked_at = time.time() if self._is_local and not compiles else math.inf
 
 
 class InfeedWait:
@@ -122,13 +155,6 @@ class InfeedWait:
             secs = time.perf_counter() - max(self._first_step_at, self._began_at)
             self._budget.move(secs, STARTUP, COMPUTE)
         self.settle()
-
-
-def _reads_input(op: tf.Operation) -> bool:
-    if any("AccumulatorApplyGradient" in each.type for each in op.control_inputs):
-        return False  # With this dequeue, SyncReplicasOptimizer waits for the other workers.
-    is_from_python = "PyFunc" in op.type and bool(op.outputs) and not list(op.inputs)
-    return is_from_python or _READS_INPUT.fullmatch(op.type) is not None
 
 
 def _time_after(ops: list[Any]) -> tf.Tensor:

@@ -9,8 +9,9 @@ import tensorflow.compat.v1 as tf
 from tfhooks.core.budget import COMPUTE, INPUT, OTHER, PAUSES, STARTUP, by_part
 from tfhooks.core.cadence import Cadence
 from tfhooks.core.records import Row
-from tfhooks.core.verdict import Spent, advice
+from tfhooks.core.verdict import Spent, warning
 from tfhooks.hooks.input_wait import InfeedWait, can_time_ops, time_input_wait
+from tfhooks.hooks.remedies import Remedies
 from tfhooks.hooks.reporting import ReportingHook
 from tfhooks.host_call.builder import HostCallBuilder
 from tfhooks.host_call.fetch import FetchTransport
@@ -31,8 +32,9 @@ class TimeBudgetHook(ReportingHook):
     ```
 
     The keys are `time/startup`, `time/input`, `time/compute`, `time/checkpoint`,
-    `time/evaluation`, `time/hooks` and `time/other`. A part other than compute that stays above a
-    third of the time gets one warning, which says what to change.
+    `time/evaluation`, `time/hooks` and `time/other`. A job that predicts or loses a task also gets
+    `time/prediction` or `time/recovery`. A part other than compute that stays above a third of the
+    time after start-up gets one warning, which says what to change.
 
     Give a `HostCallBuilder` as `metrics` on a TPU, where the wait for input shows only through a
     host_call, and in a hand-written loop, whose train op the hook must know. On a TPU, windows end
@@ -61,7 +63,7 @@ class TimeBudgetHook(ReportingHook):
         self._infeed: InfeedWait | None = None
         if self._evaluating:
             return
-        transport = self._transport
+        transport, self._remedies = self._transport, job.shared(Remedies)
         train_op = transport.train_op if job.spec is None else job.spec.train_op
         self._measures_input = False
         if job.tpu:
@@ -70,7 +72,7 @@ class TimeBudgetHook(ReportingHook):
         elif train_op is not None and isinstance(transport, FetchTransport) and can_time_ops(job):
             self._measures_input = True
             if self._is_the_first:
-                time_input_wait(job, train_op, transport)
+                self._remedies.reads = time_input_wait(job, train_op, transport)
         if not self._measures_input:
             why = (
                 "To tell them apart, give TimeBudgetHook metrics=, a HostCallBuilder."
@@ -102,6 +104,7 @@ class TimeBudgetHook(ReportingHook):
         self._last: tuple[int, dict[str, float]] | None = None
         self._looks = Cadence(every_n_secs=_LOOK_SECS)
         self._high_since: dict[str, float] = {}
+        self._warned_of: set[str] = set()
         super()._start(session)
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
@@ -113,8 +116,11 @@ class TimeBudgetHook(ReportingHook):
             if self._infeed is not None:
                 self._infeed.settle()
             self._record()
-        if self._looks.due(0, time.monotonic()):
+        looks = self._looks.due(0, time.monotonic())
+        if looks:
             self._warn_of_a_large_part()
+        if self._is_the_first:
+            self._remedies.before_run(takes_a_sample=looks)
         if self._infeed is None or not self._is_the_first:
             return rows
         wait = self._infeed.begin_loop()
@@ -136,6 +142,7 @@ class TimeBudgetHook(ReportingHook):
         if self._infeed is not None:
             self._infeed.finish()
         if not self._evaluating and self._newest_step != self._first_step:
+            self._remedies.renew()
             self._record()
         self._watched_until, self._part_before_begin = time.perf_counter(), OTHER
 
@@ -147,7 +154,8 @@ class TimeBudgetHook(ReportingHook):
         left_out = {metric.name for metric in self._transport.metrics}
         if not self._measures_input:
             left_out.add(f"time/{INPUT}")
-        secs = {f"time/{p}": max(s - before[p], 0.0) for p, s in by_part(self._recorded).items()}
+        parts = by_part(self._recorded).items()
+        secs = {f"time/{part}": max(each - before.get(part, 0.0), 0.0) for part, each in parts}
         values = {name: each for name, each in secs.items() if name not in left_out}
         self._writers.send(self._newest_step, values, time.time())
 
@@ -164,5 +172,14 @@ class TimeBudgetHook(ReportingHook):
         }
         for part, since in self._high_since.items():
             recurs = part not in PAUSES or spent.counts.get(part, 0) >= _FEWEST_PAUSES
-            if recurs and now - since >= _STAYS_SECS:
-                self._job.once.warn(advice(part, spent), topic=f"time/{part}")
+            if recurs and now - since >= _STAYS_SECS and part not in self._warned_of:
+                self._warned_of.add(part)
+                self._warn(part, spent)
+
+    def _warn(self, part: str, spent: Spent) -> None:
+        job = self._job
+        if part == INPUT and any(each.kind == "slow_input" for each in job.training.run.findings):
+            return  # That has said it already, with the line.
+        self._remedies.renew()
+        message = warning(part, spent._replace(remedies=job.budget.remedies))
+        job.once.warn(message, topic=f"time/{part}")

@@ -19,6 +19,7 @@ from tfhooks.graph.tensors import is_scalar
 from tfhooks.hooks.evaluation import with_whole_loss
 from tfhooks.hooks.logging import LoggingHook
 from tfhooks.hooks.nan_guard import NanGuardHook
+from tfhooks.hooks.prediction_time import PredictionTimeHook
 from tfhooks.hooks.progress_bar import ProgressBarHook
 from tfhooks.hooks.rule_rows import RuleRowsHook
 from tfhooks.hooks.save_on_sigterm import SaveOnSigterm
@@ -67,12 +68,14 @@ def for_evaluation(job: Job, call: Call, options: Options) -> Any:
     return with_whole_loss(call.spec._replace(evaluation_hooks=hooks))
 
 
-def for_prediction(job: Job, call: Call, options: Options) -> Any:
-    """A prediction is watched only if it may have no weights to restore."""
-    if tf.train.latest_checkpoint(call.config.model_dir):
+def for_prediction(job: Job, call: Call, options: Options, began_at: float) -> Any:
+    """The rules watch a prediction only if it may have no weights to restore."""
+    hooks: list[Any] = [PredictionTimeHook(began_at)] * options.process.has_trained
+    if not tf.train.latest_checkpoint(call.config.model_dir):
+        hooks.append(_rules(job, call, options))
+    if not hooks:
         return call.spec
-    hooks = (*call.spec.prediction_hooks, _rules(job, call, options))
-    return call.spec._replace(prediction_hooks=hooks)
+    return call.spec._replace(prediction_hooks=(*call.spec.prediction_hooks, *hooks))
 
 
 def for_training(job: Job, call: Call, options: Options) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from typing import Any, Mapping, Sequence
 
 from tfhooks.compat.calls import EVAL, PREDICT, TRAIN
@@ -119,7 +120,7 @@ def wrap(
             options.process.note_model_fn(training_in(config.model_dir), mode)
         # The inputs are noted before the call, since a model_fn may take them out of their dict.
         inputs, updates = by_name(given.get("features"), given.get("labels")), Updates()
-        _inner.options = []
+        _inner.options, began_at = [], time.perf_counter()
         try:
             with updates.noting(), noting_loads():
                 spec = model_fn(*args, **kwargs)
@@ -134,7 +135,7 @@ def wrap(
             return for_evaluation(current_job(estimator, EVAL), call, merged)
         if config is not None and mode == PREDICT and hasattr(spec, "prediction_hooks"):
             call = Call(spec, inputs, config, updates)
-            return for_prediction(current_job(estimator, PREDICT), call, merged)
+            return for_prediction(current_job(estimator, PREDICT), call, merged, began_at)
         return spec
 
     return with_arguments_of(model_fn, instrumented, *_EXTRA)

@@ -9,7 +9,7 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.calls import TRAIN
-from tfhooks.compat.session import watching_fetches
+from tfhooks.compat.session import ERRORS_OF_A_LOSS, watching_fetches
 from tfhooks.core.budget import COMPUTE, OTHER, PAUSES, STARTUP
 from tfhooks.core.patching import patched
 from tfhooks.graph.updates import trains
@@ -28,6 +28,7 @@ class Clock:
 
     def __init__(self, job: Job) -> None:
         self._job, self._budget, self._events = job, job.budget, job.events
+        self._budget.errors_of_a_loss = ERRORS_OF_A_LOSS
         self._thread = threading.get_ident()
         self._steps = 0  # The runs that have trained.
         self._trains: dict[int, bool] = {}
@@ -72,6 +73,9 @@ class Clock:
             self._began_at, steps = budget.enter(budget.part), self._steps
             try:
                 results = run(fetches, *args, **kwargs)
+            except ERRORS_OF_A_LOSS:
+                budget.note_a_loss()
+                raise
             finally:
                 now = budget.leave()
                 if self._steps != steps:
@@ -95,8 +99,9 @@ class Clock:
             return
         self._steps += 1
         self._budget.part = STARTUP if compiles else COMPUTE
-        if self._ended_at is None:
+        if self._ended_at is None or self._budget.is_recovering:
             self._budget.set_default(OTHER)
+        if self._ended_at is None:
             self._ended_at, self._paused_secs = self._began_at, 0.0
         paused, self._paused_secs = self._paused_secs, 0.0
         others = self._began_at - self._ended_at - paused

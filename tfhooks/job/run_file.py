@@ -142,7 +142,8 @@ class RunFile(Writer):
     def take_reading(self) -> None:
         """Call it on the training thread."""
         budget = self._budget
-        self.spent = Spent(budget.read(), dict(budget.counts), budget.steps_until(self.step))
+        steps = budget.steps_until(self.step)
+        self.spent = Spent(budget.read(), dict(budget.counts), steps, dict(budget.remedies))
 
     def __call__(self, step: int, values: Mapping[str, float]) -> None:
         """A record only means that there is something new to flush."""
@@ -255,6 +256,7 @@ class RunFile(Writer):
             "hooks": {name: each for name, each in by_hook(total.secs).items() if each > 0},
             "counts": {name: count for name, count in total.counts.items() if count > 0},
             "pace": [[round(each, 6) for each in span] for span in self.pace.spans],
+            "remedies": {part: each for part, each in total.remedies.items() if each},
             "findings": [finding.as_json() for finding in self.findings],
         }
 

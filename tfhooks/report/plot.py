@@ -14,6 +14,7 @@ FORMATS = (".png", ".svg", ".pdf")
 
 _MOST_POINTS = 2000
 _COLOURS = ["#bbbbbb", "#ee7733", "#0077bb", "#cc3311", "#009988", "#ee3377", "#666666"]
+_COLOURS += ["#33bbee", "#000000"]
 
 
 def plot_runs(runs: Sequence[Run], path: str) -> None:
@@ -48,7 +49,8 @@ def _draw_budgets(axes: Any, runs: Sequence[Run]) -> None:
     left = np.zeros(len(runs))
     for part, colour in zip(PARTS, _COLOURS):
         secs = [run.info["time"].get(part, 0.0) for run in runs]
-        axes.barh(range(len(runs)), secs, left=left, color=colour, label=part)
+        if any(secs):
+            axes.barh(range(len(runs)), secs, left=left, color=colour, label=part)
         left += secs
     axes.set(xlabel="seconds", yticks=range(len(runs)))
     axes.set_yticklabels([_text(run.name) for run in runs])

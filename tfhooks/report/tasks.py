@@ -62,6 +62,7 @@ LATER_FIELDS: Checks = {  # The `run.json` of an earlier release lacks these.
     "process": _is_process,
     "own_steps": is_count,
     "pace": lambda spans: all(all(map(is_finite, Span(*span))) for span in spans),
+    "remedies": _dict_of(is_text),
 }
 TASK_FIELDS: Checks = {**_FIRST_FIELDS, **LATER_FIELDS, "task": is_text}
 CHIEFS_FIELDS: Checks = {
@@ -83,7 +84,7 @@ def spent_in(info: Mapping[str, Any]) -> Spent:
     """The budget in a task's file."""
     secs = {part: each for part, each in info["time"].items() if part != HOOKS or not info["hooks"]}
     secs.update({f"{HOOKS}/{name}": each for name, each in info["hooks"].items()})
-    return Spent(secs, info["counts"], info["steps"])
+    return Spent(secs, info["counts"], info["steps"], info.get("remedies", {}))
 
 
 def findings_in(info: Mapping[str, Any]) -> list[Finding]:
