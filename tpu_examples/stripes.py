@@ -1,6 +1,6 @@
 """Tells ten patterns of stripes apart. It knows nothing of tfhooks: start it with `tfhooks run`.
 
-Like many real scripts, it prepares one image at a time, while the model waits.
+Like many real scripts, it shrinks a large photo for each example, while the model waits.
 """
 
 import argparse

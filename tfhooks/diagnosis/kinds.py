@@ -16,6 +16,7 @@ from tfhooks.diagnosis.moving_statistics import UpdatesNotRun
 from tfhooks.diagnosis.not_finite.rule import NotFinite
 from tfhooks.diagnosis.repeats import RepeatedInput
 from tfhooks.diagnosis.rule import Rule
+from tfhooks.diagnosis.slow_input import SlowInput
 from tfhooks.diagnosis.stragglers import Straggler
 from tfhooks.diagnosis.training_mode import TrainingModeEvaluation
 from tfhooks.diagnosis.updates import WeightsUnchanged
@@ -41,6 +42,7 @@ BUILT_IN: tuple[type[Rule], ...] = (
     MemoryGrows,
     LargeConstant,
     Straggler,
+    SlowInput,
 )
 
 
