@@ -10,7 +10,7 @@ from typing import BinaryIO, Iterable, Iterator, Mapping, NamedTuple
 
 from tfhooks.core.log import logger
 from tfhooks.core.records import Record, Values, as_cell, from_cell
-from tfhooks.writers.text import TextWriter, number_or_name, warn_of_torn_line
+from tfhooks.writers.text import TextWriter, lines_in, number_or_name, warn_of_torn_line
 
 _COLUMNS = ["step", "time", "name", "value"]
 _HOW_TO_SAVE = 'Save it as "CSV UTF-8", with commas between the columns and points in numbers'
@@ -85,7 +85,9 @@ _AS_WRITTEN = _Layout()
 
 
 def _layout_of(content: bytes) -> _Layout:
-    for number, line in enumerate(content.splitlines()[:_MOST_TITLE_ROWS]):
+    for number, line in enumerate(
+        itertools.islice(lines_in(io.BytesIO(content)), _MOST_TITLE_ROWS)
+    ):
         for separator in ",;\t":
             if {"step", "time"} <= set(_header_in(line, separator)):
                 quote = b'"' if separator == "," else b'"?'
@@ -97,7 +99,7 @@ def _layout_of(content: bytes) -> _Layout:
 
 
 def parse_csv(path: str, content: bytes) -> Iterator[Record]:
-    for row, record in _rows(path, content.splitlines(keepends=True), _layout_of(content)):
+    for row, record in _rows(path, lines_in(io.BytesIO(content)), _layout_of(content)):
         if record is _TORN:
             warn_of_torn_line(path, row, "skipped")
         elif record is not None:

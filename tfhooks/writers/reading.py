@@ -6,15 +6,13 @@ import codecs
 import io
 import itertools
 import os
-from typing import BinaryIO, Iterator
+from typing import Iterator
 
 from tfhooks.core.records import Record, Values
 from tfhooks.files import RECORDS_FILE, Path, as_path, is_folder, is_local, read_bytes
 from tfhooks.writers.csv import parse_csv
 from tfhooks.writers.jsonl import looks_like_jsonl, parse_jsonl
-from tfhooks.writers.text import evaluators_file, parts_of
-
-_BLOCK_BYTES = 1 << 20
+from tfhooks.writers.text import evaluators_file, lines_in, parts_of
 
 
 def read_records(path: Path) -> list[Record]:
@@ -59,12 +57,6 @@ def _parse(path: str) -> Iterator[Record]:
         if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # Excel's "Unicode text".
             start = (start + file.read()).decode("utf-16").encode()
         if looks_like_jsonl(start[:1024].lstrip()):
-            blocks = itertools.chain([start + file.readline()], _blocks_of_lines(file))
-            lines = itertools.chain.from_iterable(each.splitlines(keepends=True) for each in blocks)
-            yield from parse_jsonl(path, lines)
+            yield from parse_jsonl(path, lines_in(file, start))
         else:
             yield from parse_csv(path, start + file.read())
-
-
-def _blocks_of_lines(file: BinaryIO) -> Iterator[bytes]:
-    return iter(lambda: file.read(_BLOCK_BYTES) + file.readline(), b"")

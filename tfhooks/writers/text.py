@@ -31,7 +31,7 @@ from tfhooks.files import (
 )
 from tfhooks.writers.file import PART_BYTES, FileWriter, Sink
 
-_FIRST_LINE_BYTES = 1024
+_FIRST_LINE_BYTES, _BLOCK_BYTES = 1024, 1 << 20
 _ZEROS = bytes(8)  # A power cut leaves these in a file, which `rewind` then mends.
 
 
@@ -166,6 +166,14 @@ def number_or_name(value: float) -> float | str:
     if math.isfinite(value):
         return value
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def lines_in(file: BinaryIO, start: bytes = b"") -> Iterator[bytes]:
+    """As `splitlines(keepends=True)` of `start` and the rest of the file, a block at a time."""
+    block = start + file.readline()
+    while block:
+        yield from block.splitlines(keepends=True)
+        block = file.read(_BLOCK_BYTES) + file.readline()
 
 
 def warn_of_torn_line(path: str, line: bytes, fate: str) -> None:
