@@ -10,6 +10,7 @@ import tensorflow.compat.v2 as tf2
 
 import tfhooks
 from tests.instrumentation.stock_model import batches, make_estimator, series, stock_model, train
+from tests.support.jobs import ones
 from tests.support.regression import BATCH, RATE, Recorder, X, Y, numpy_steps
 
 KERAS_OPTIMIZERS = getattr(tf.keras.optimizers, "legacy", tf.keras.optimizers)
@@ -85,6 +86,26 @@ def test_each_optimizer_has_a_key_and_none_displaces_the_users(tmp_path):
     assert rates == pytest.approx(
         {"learning_rate": 7, "tfhooks/learning_rate": 0.02, "learning_rate_1": 0.03}
     )
+
+
+def test_mirrored_replicas_have_one_learning_rate(tmp_path):
+    def model_fn(features, mode):
+        weight = tf.get_variable("w", [])
+        loss = tf.square(weight - features[0])
+        optimizer = KERAS_OPTIMIZERS.SGD(0.25)
+        optimizer.iterations = tf.train.get_global_step()
+        train_op = optimizer.apply_gradients(zip(tf.gradients(loss, weight), [weight]))
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+
+    with tf.Graph().as_default():
+        strategy = tf.distribute.MirroredStrategy(["/cpu:0", "/cpu:1"])
+    two_cpus = tf.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=True)
+    config = tf.estimator.RunConfig(
+        str(tmp_path), train_distribute=strategy, session_config=two_cpus
+    )
+    tf.estimator.Estimator(tfhooks.instrument(model_fn), config=config).train(ones, steps=2)
+    [(_, values)] = tfhooks.read_records(tmp_path)
+    assert {name: values[name] for name in values if "learning" in name} == {"learning_rate": 0.25}
 
 
 def norms(steps, clip=np.inf):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 from typing import Any, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
@@ -24,6 +25,7 @@ _RATE_ATTRIBUTES = (
     "learning_rate",
     "lr",
 )
+_MIRROR = re.compile(r"/replica_\d+$")  # A strategy updates each copy with a rate of its own.
 _MOST_RATES = 4  # More rates than this are taken to be per-layer rates, and left out.
 
 
@@ -64,6 +66,7 @@ def _rate_of(optimizer: Any, takeover: Takeover) -> Any:
 def _rates_in_graph(takeover: Takeover, *, only_keras: bool) -> list[tuple[tf.Tensor, str]]:
     """Finds the rates of Keras's optimizers, and of updates that use no optimizer at all."""
     ops = sorted(takeover.step_ops, key=lambda op: op.name)
+    ops = [op for op in ops if is_update(op.type) and not _MIRROR.search(handle_of(op).name)]
     rates = [
         tensor
         for op in ops
@@ -74,9 +77,7 @@ def _rates_in_graph(takeover: Takeover, *, only_keras: bool) -> list[tuple[tf.Te
     whose = "the learning rate that the update ops are given"
     if not rates and not only_keras:
         weights = {variable.op.name for variable in tf.trainable_variables()}
-        changes = [
-            _subtracted(op) for op in ops if is_update(op.type) and handle_of(op).name in weights
-        ]
+        changes = [_subtracted(op) for op in ops if handle_of(op).name in weights]
         factors = [list(_scalar_factors(change)) for change in changes if change is not None]
         rates = [each[0] for each in factors if len(each) == 1]
         whose = "the scalar by which the weights' change is multiplied"
