@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import tensorflow.compat.v1 as tf
 
@@ -24,6 +24,15 @@ class BatchCounter(tf.train.SessionRunHook):
 
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
         self.has_read = True
+
+
+def counted(
+    estimator: Any, evaluate: Callable[[BatchCounter], Any], name: str | None = None
+) -> tuple[Any, dict[str, float] | None]:
+    """The result of `evaluate(a hook to add)`, and its `true_scalars` if it read an example."""
+    counter = BatchCounter()
+    result = evaluate(counter)
+    return result, true_scalars(estimator, result, name) if counter.has_read else None
 
 
 def looks_empty(numbers: Mapping[str, float]) -> bool:

@@ -18,7 +18,7 @@ from tfhooks.core.cluster import is_chief, is_evaluator, is_one_of_several, this
 from tfhooks.core.log import Once, logger
 from tfhooks.files import exists, is_inside
 from tfhooks.graph.nodes import all_nodes, strings_in
-from tfhooks.hooks.evaluation import BatchCounter, true_scalars
+from tfhooks.hooks.evaluation import BatchCounter, counted
 from tfhooks.job.training import Training, training_in
 from tfhooks.script.errors import CommandError, TrainingFailed, refusing
 from tfhooks.script.interceptor import Call
@@ -44,6 +44,7 @@ class Control:
     With `every`, `train` returns at the first evaluation, since only the script's `evaluate` has
     the input for it. The rest of the training takes place within that call. If the script first
     does anything that could show the difference, the training runs to its end at that moment.
+    An error in a later round is raised by `evaluate`, or else ends the script.
 
     In a cluster, the task that evaluates keeps the history and the best checkpoint. `StopNotes`
     carry a stop from there to the chief, and an `Agreement` from the chief to the workers.
@@ -325,24 +326,25 @@ class Control:
 
     def _evaluate(self, call: Call, checkpoint: str | None) -> Any:
         checkpoint = checkpoint or tf.train.latest_checkpoint(call.estimator.model_dir)
-        counter = BatchCounter()
-        hooks = [*(call.arguments["hooks"] or ()), counter]
-        result = call.proceed(checkpoint_path=checkpoint, hooks=hooks)
-        folder = call.estimator.model_dir
-        if not checkpoint or not counter.has_read:
+        hooks, folder = call.arguments["hooks"] or (), call.estimator.model_dir
+        result, numbers = counted(
+            call.estimator,
+            lambda hook: call.proceed(checkpoint_path=checkpoint, hooks=[*hooks, hook]),
+            call.arguments["name"],
+        )
+        if not checkpoint or numbers is None:
             what = "read no example" if checkpoint else "found no checkpoint"
             self._why_no_best = f"the evaluation {what}"
         elif not is_inside(checkpoint, folder) and tf.train.latest_checkpoint(folder):
             self._why_no_best = "the evaluated checkpoint is another model's"
         elif self._goal:
-            self._score(call, checkpoint, result)
+            self._score(call, checkpoint, int(result["global_step"]), numbers)
         return result
 
-    def _score(self, call: Call, checkpoint: str, result: Any) -> None:
+    def _score(self, call: Call, checkpoint: str, step: int, numbers: dict[str, float]) -> None:
         """Scores each step once, and under one name, so that a test set's result does not count."""
         board, name = self._board_of(call.estimator), call.arguments["name"]
-        step, goal = int(result["global_step"]), board.goal
-        numbers = true_scalars(call.estimator, result, name)
+        goal = board.goal
         numbers.update({f"{name}/{key}": value for key, value in numbers.items() if name})
         scored = board.values()
         is_followed = (name or None) == board.evaluation_name or goal.metric.startswith(f"{name}/")

@@ -13,7 +13,7 @@ from tfhooks.core.arguments import whole_number
 from tfhooks.core.log import logger
 from tfhooks.core.records import Record, eval_name
 from tfhooks.files import passes
-from tfhooks.hooks.evaluation import BatchCounter, measure_whole_loss, true_scalars
+from tfhooks.hooks.evaluation import counted, measure_whole_loss
 from tfhooks.job.training import training_in
 from tfhooks.stopping.patience import Goal
 from tfhooks.stopping.rounds import NoCheckpointsError, Rounds, Stop
@@ -26,6 +26,10 @@ class TrainingResult(NamedTuple):
     `stop_reason` is "max_steps", "patience", "diverged", "requested" or "end_of_input", and
     `stop_detail` says more in a sentence. `history` has a `Record` for each evaluation, those
     before a restart included. The `best_` fields are None if none had a finite value.
+
+    "requested" means that one of the hooks asked. At "end_of_input", a TPU loses the steps since
+    its last checkpoint. An evaluation that is not finite means "diverged" only if a variable is not
+    finite either.
     """
 
     stop_reason: str
@@ -63,7 +67,7 @@ def train_and_evaluate(
     the end. It stops once `patience` evaluations in a row fail to beat the best `metric` by more
     than `min_delta`; `mode` is "min" or "max", unless the metric's name tells. `hooks` go to
     training. A run that diverges returns, and does not raise. The training input goes on from one
-    round to the next.
+    round to the next. With `patience=None`, the best checkpoint is still kept.
     """
     max_steps = whole_number("max_steps", max_steps)
     every = whole_number("eval_every_n_steps", eval_every_n_steps)
@@ -82,13 +86,15 @@ def train_and_evaluate(
         estimator.train(train_input_fn, hooks=[own, *(hooks or ())], max_steps=max_steps)
 
     def evaluate(checkpoint: str) -> None:
-        counter = BatchCounter()
-        result = estimator.evaluate(eval_input_fn, eval_steps, [counter], checkpoint)
-        step, numbers = int(result["global_step"]), true_scalars(estimator, result, None)
-        value = goal.value_in(numbers)
-        if not counter.has_read:
+        result, numbers = counted(
+            estimator,
+            lambda hook: estimator.evaluate(eval_input_fn, eval_steps, [hook], checkpoint),
+        )
+        step = int(result["global_step"])
+        if numbers is None:
             logger.warning("The evaluation of step %d read no example, so it does not count.", step)
             return
+        value = goal.value_in(numbers)
         # A bad example or a metric of 0/0 gives NaN too, but leaves the weights finite.
         if not math.isfinite(value + numbers.get("loss", 0.0)):
             variable = non_finite_variable(checkpoint)
