@@ -33,3 +33,9 @@ def test_the_transformer_example_learns_and_starts_the_same_on_8_simulated_cores
     assert cpu[300]["eval/accuracy"] > 0.9
     for name in ("loss", "accuracy", "tokens"):
         assert tpu[50][name] == pytest.approx(cpu[50][name], rel=1e-4)
+
+
+def test_the_clusters_example_script_also_runs_in_one_process(tmp_path):
+    flags = [f"--model_dir={tmp_path}", "--train_steps=20"]
+    run_python("-m", "tfhooks", "run", "--best", "loss", EXAMPLES / "ratings.py", *flags)
+    assert (tmp_path / "export" / "best" / "model.ckpt-20.index").exists()

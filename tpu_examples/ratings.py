@@ -54,6 +54,7 @@ def model_fn(features: dict[str, tf.Tensor], labels: tf.Tensor, mode: str) -> An
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model_dir", required=True)
+    parser.add_argument("--train_steps", type=int, default=100_000)
     parser.add_argument("--delay", type=float, default=0.005, help="seconds to read a batch")
     flags = parser.parse_args()
     tf.logging.set_verbosity(tf.logging.ERROR)
@@ -65,7 +66,7 @@ def main() -> None:
     )
     tf.estimator.train_and_evaluate(
         tf.estimator.Estimator(model_fn, config=config),
-        tf.estimator.TrainSpec(lambda: train_input_fn(flags.delay), max_steps=100_000),
+        tf.estimator.TrainSpec(lambda: train_input_fn(flags.delay), max_steps=flags.train_steps),
         tf.estimator.EvalSpec(eval_input_fn, steps=None, start_delay_secs=0, throttle_secs=1),
     )
 

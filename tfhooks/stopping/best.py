@@ -168,6 +168,9 @@ class BestCheckpointExporter:
     `mode` is "min" or "max", unless the metric's name tells. A gain counts if it is more than
     `min_delta`. `name` replaces "best" in the path.
     `tf.train.latest_checkpoint` of that folder is the best checkpoint.
+
+    It takes an evaluation whose numbers are all 0 for empty, and names each checkpoint that was
+    never evaluated. On a TPU it repeats its first evaluation, to measure the whole batch's `loss`.
     """
 
     def __new__(cls: Any, *args: Any, **kwargs: Any) -> BestCheckpointExporter:

@@ -42,6 +42,10 @@ class EarlyStoppingHook(RowHook):
     window of training steps. Those before step `min_steps` are ignored. `mode` is "min" or "max",
     unless the metric's name tells.
 
+    An evaluation with a name is in `model_dir/eval_<name>`. The hook sees only results, so it
+    ignores an evaluation of step 0, and one whose numbers are all 0, as when its input is empty.
+    It also ignores a session's last window, if that is incomplete.
+
     With `state_dir`, `early_stopping.json` there carries patience across restarts. A job that has
     stopped trains no further step. In a cluster, give the hook to every worker, and to the
     `EvalSpec`: the evaluator then ends too, after the last checkpoint and the final exporters.

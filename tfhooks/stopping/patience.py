@@ -62,6 +62,8 @@ class Progress(NamedTuple):
 class Patience:
     """Runs out, for good, once `limit` observations in a row fail to beat the best.
 
+    A gain of less than `min_delta` does not move the best, so small gains can add up.
+
     >>> patience = Patience(Goal("loss", "min", min_delta=0.1), limit=2)
     >>> for step, loss in [(10, 3.0), (20, 2.0), (30, 1.95), (40, 2.5), (50, 0.0)]:
     ...     patience.observe(step, loss)

@@ -34,6 +34,9 @@ class Rounds(Hook):
 
     The graph is built once. On a CPU or GPU the session stays open, so the training is the same as
     without the pauses. On a TPU the session must close, and the input goes on in the next.
+
+    The hooks begin and end once. A checkpoint that is saved only for an evaluation does not count
+    for `keep_checkpoint_max`, and is deleted once there is a later one.
     """
 
     def __init__(self, estimator: Any, every: int, board: Scoreboard) -> None:
