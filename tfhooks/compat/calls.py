@@ -94,3 +94,10 @@ def running_eval_spec() -> Any:
 def is_in_train_and_evaluate() -> bool:
     """Whether `tf.estimator.train_and_evaluate` is calling, with a strategy or without."""
     return any(name in ("train_and_evaluate", "executor") for name, _ in tensorflow_calls())
+
+
+def own_training_session() -> dict[str, Any] | None:
+    """The arguments of the `MonitoredTrainingSession` that is calling, unless an Estimator's."""
+    calls = tensorflow_calls([*_METHODS, ("session", _SESSIONS, "MonitoredTrainingSession")])
+    names = [name for name, _ in calls]
+    return calls[0][1] if names[:1] == ["session"] and TRAIN not in names else None

@@ -1,4 +1,4 @@
-"""This process's place in a cluster, by `TF_CONFIG` or by Horovod."""
+"""This process's place in a cluster, by `TF_CONFIG`, by its own server or by Horovod."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import sys
-from typing import Any, NamedTuple
+from typing import Iterator, Mapping, NamedTuple
 
 _CHIEFS = ("chief", "master")
 _LAUNCHERS = ("HOROVOD", "OMPI_COMM_WORLD", "PMI")  # horovodrun, Open MPI, and MPICH or Intel MPI.
@@ -25,14 +25,30 @@ class Rank(NamedTuple):
     source: str = ""
 
 
+class Place(NamedTuple):
+    """A task of TensorFlow's own runtime. `jobs` has the number of tasks of each kind."""
+
+    jobs: Mapping[str, int]
+    task: str
+    is_chief: bool
+
+
+_places: list[Place] = []
+
+
+@contextlib.contextmanager
+def placed(place: Place) -> Iterator[None]:
+    """A context in which this is the process's place, unless `TF_CONFIG` gives it one."""
+    _places.append(place)
+    try:
+        yield
+    finally:
+        _places.pop()
+
+
 def this_rank() -> Rank:
-    cluster, task = _configured()
-    if not cluster or not task:
-        return _horovod_rank()
-    if task.get("type") in _CHIEFS:
-        return Rank()
-    has_chief = any(job in cluster for job in _CHIEFS)
-    return Rank(not has_chief and task.get("type") == "worker" and int(task.get("index", 0)) == 0)
+    place = _this_place()
+    return Rank(place.is_chief) if place else _horovod_rank()
 
 
 def is_chief() -> bool:
@@ -45,16 +61,22 @@ def is_evaluator() -> bool:
 
 def this_task() -> str | None:
     """A name such as "worker:1", which Horovod's rank 1 has too. None for a lone job."""
-    cluster, task = _configured()
-    if cluster and task:
-        return f"{task.get('type')}:{int(task.get('index', 0))}"
+    place = _this_place()
+    if place:
+        return place.task
     rank = _horovod_rank()
     return f"worker:{rank.number}" if rank.size > 1 or rank.number else None
 
 
-def _configured() -> tuple[dict[str, Any], dict[str, Any]]:
+def _this_place() -> Place | None:
     config = json.loads(os.environ.get("TF_CONFIG") or "{}")
-    return config.get("cluster") or {}, config.get("task") or {}
+    cluster, task = config.get("cluster"), config.get("task")
+    if not cluster or not task:
+        return _places[-1] if _places else None
+    name = f"{task.get('type')}:{int(task.get('index', 0))}"
+    has_chief = any(job in cluster for job in _CHIEFS)
+    leads = task.get("type") in _CHIEFS or (name == "worker:0" and not has_chief)
+    return Place({job: len(addresses) for job, addresses in cluster.items()}, name, leads)
 
 
 def _horovod_rank() -> Rank:
@@ -70,7 +92,14 @@ def _horovod_rank() -> Rank:
 
 
 def count_tasks() -> int:
-    return max(sum(map(len, _configured()[0].values())), this_rank().size)
+    place = _this_place()
+    return sum(place.jobs.values()) if place else this_rank().size
+
+
+def count_workers() -> int:
+    """The tasks of TensorFlow's own runtime that train."""
+    place = _this_place()
+    return sum(n for job, n in place.jobs.items() if job not in ("ps", "evaluator")) if place else 1
 
 
 def is_one_of_several() -> bool:

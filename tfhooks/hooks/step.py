@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.calls import TRAIN
 from tfhooks.compat.session import fetching_one_more, quick_reader
-from tfhooks.graph.train_op import find_train_op
+from tfhooks.graph.train_op import find_train_ops, global_step_variable
 from tfhooks.graph.updates import TrainingRuns, trains
 from tfhooks.host_call.tensors import read
 from tfhooks.job.job import Job
@@ -25,7 +25,7 @@ class GlobalStep:
     """
 
     def __init__(self, job: Job) -> None:
-        variable = tf.train.get_global_step()
+        variable = global_step_variable()
         self._tensor, self._stands_still = tf.convert_to_tensor(variable), job.mode != TRAIN
         self._thread, self._trains = threading.get_ident(), functools.lru_cache(None)(trains)
         self._session: tf.Session | None = None
@@ -34,7 +34,8 @@ class GlobalStep:
         self._training_runs: TrainingRuns | None = None
         train_op = job.spec.train_op if job.spec else None
         if job.estimator is None and job.mode == TRAIN:
-            train_op = find_train_op(job.hooks)
+            found = find_train_ops(job.hooks)
+            train_op = found[0] if len(found) == 1 else None
         if train_op is not None and not job.tpu:  # A TPU's run is a whole loop.
             self._training_runs = TrainingRuns(train_op)
             with tf.name_scope("tfhooks"), tf.control_dependencies([tf.group(train_op)]):

@@ -14,6 +14,7 @@ from tfhooks.core.arguments import one_of, whole_number
 from tfhooks.core.records import check_name
 from tfhooks.core.window import WINDOWS
 from tfhooks.files import Path, as_path, passes
+from tfhooks.graph.train_op import global_step_variable
 from tfhooks.graph.updates import own_to_each_core
 from tfhooks.host_call import classification
 from tfhooks.host_call.fetch import FetchTransport
@@ -146,7 +147,7 @@ class HostCallBuilder:
             summaries.start(checkpoint_step(job.estimator) if job.estimator else 0)
         with tf.name_scope("tfhooks"):
             with tf.control_dependencies([] if train_op is None else [tf.group(train_op)]):
-                step = read(tf.train.get_global_step(), tf.int64)
+                step = read(global_step_variable(), tf.int64)
             packed = layout.pack(step)
             if summaries is not None:
                 packed.update(summaries.pack(step))

@@ -88,7 +88,7 @@ class CountingProgressBarHook(ProgressBarHook):
 
     _budget_name = "ProgressBarHook"
 
-    def __init__(self, metrics: HostCallBuilder, options: Options) -> None:
+    def __init__(self, metrics: HostCallBuilder | None, options: Options) -> None:
         super().__init__(1, metrics)
         self._options = options
 

@@ -81,10 +81,10 @@ def for_prediction(job: Job, call: Call, options: Options, began_at: float) -> A
 def for_training(job: Job, call: Call, options: Options) -> Any:
     options = _with_own_records(call, options)
     scalars = {
-        name: _requested(job, options, requested_scalar, name, wanted, job)
+        name: requested(job, options, requested_scalar, name, wanted, job)
         for name, wanted in options.scalars.items()
     }
-    tokens = options.tokens and _requested(job, options, token_counts, options.tokens, call.inputs)
+    tokens = options.tokens and requested(job, options, token_counts, options.tokens, call.inputs)
     options.process.has_trained = True
     takeover, metrics = Takeover(job, call.spec, options), HostCallBuilder()
     rules = _rules(job, call, options, metrics=metrics, reported=takeover.reported)
@@ -119,7 +119,7 @@ def _with_own_records(call: Call, options: Options) -> Options:
     return dataclasses.replace(options, writers=distinct([*options.writers, records]))
 
 
-def _requested(
+def requested(
     job: Job, options: Options, find: Callable[..., Found], *arguments: Any
 ) -> Found | None:
     """A wrong name is an error before the first step, but must not end a job's second phase."""

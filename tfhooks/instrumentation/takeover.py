@@ -99,7 +99,7 @@ class Takeover:
         if not is_in_reach(value):
             return "is computed inside a conditional, a loop or a function"
         is_on_a_core = self.on_tpu and not is_outermost(value)
-        is_refused = _NEEDS_A_HOST.fullmatch if is_on_a_core else _has_an_effect
+        is_refused = _NEEDS_A_HOST.fullmatch if is_on_a_core else has_an_effect
         kinds = sorted(op.type for op in needed_by([value], self.step_ops) if is_refused(op.type))
         return f"needs the op {kinds[0]}" if kinds else None
 
@@ -162,7 +162,7 @@ class Sampler(ReportingHook):
         self._writers.send(self._recorded_step, values, time.time())
 
 
-def _has_an_effect(op_type: str) -> bool:
+def has_an_effect(op_type: str) -> bool:
     return is_update(op_type) or _INPUT_OR_OUTPUT.fullmatch(op_type) is not None
 
 

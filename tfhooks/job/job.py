@@ -13,7 +13,7 @@ from tfhooks.compat.hooks import folder_of, last_step_of, replicas_to_aggregate
 from tfhooks.compat.session import quick_reader, workers_in_lockstep
 from tfhooks.compat.tpu import Tpu, loop_length_variable, tpu_and_batch
 from tfhooks.core.budget import TimeBudget
-from tfhooks.core.cluster import Rank, this_rank
+from tfhooks.core.cluster import Rank, count_workers, this_rank
 from tfhooks.core.log import Once
 from tfhooks.job.endings import follow_session
 from tfhooks.job.events import Event, Events
@@ -86,7 +86,8 @@ class Job:
     @property
     def runs_per_step(self) -> int | None:
         """With parameter servers, how many workers' runs make one global step. Otherwise None."""
-        if not self.estimator or self.estimator.config.num_worker_replicas <= 1 or self.peers > 1:
+        workers = self.estimator.config.num_worker_replicas if self.estimator else count_workers()
+        if workers <= 1 or self.peers > 1:
             return None
         return replicas_to_aggregate(self.hooks)
 
@@ -113,20 +114,27 @@ class Job:
         return lambda: max(int(read()[0]), 1)
 
 
-def job_of(estimator: Any = None, mode: str = TRAIN, **facts: Any) -> Job:
+def job_of(
+    estimator: Any = None, mode: str = TRAIN, model_dir: str | None = None, **facts: Any
+) -> Job:
     """A job that no session follows, for questions about an Estimator."""
     savers = _savers_in(facts.get("hooks", ()))
-    training = training_in(estimator.model_dir if estimator else next(map(folder_of, savers), None))
+    model_dir = (
+        estimator.model_dir if estimator else model_dir or next(map(folder_of, savers), None)
+    )
+    training = training_in(model_dir)
     budget, rank = training.budget if mode == TRAIN else TimeBudget(), this_rank()
     tpu, batch = tpu_and_batch(estimator, mode)
     peers = rank.size * workers_in_lockstep()
     return Job(estimator, mode, tpu, batch, rank, peers, training, budget, Events(budget), **facts)
 
 
-def current_job(estimator: Any = None, mode: str | None = None) -> Job:
+def current_job(
+    estimator: Any = None, mode: str | None = None, model_dir: str | None = None
+) -> Job:
     """The job that is calling a `model_fn` or a hook's `begin`. A session's hooks share one.
 
-    Whoever knows the Estimator or the mode passes it in. A strategy calls `model_fn` on
+    Whoever knows the Estimator, the mode or the folder says so. A strategy calls `model_fn` on
     threads of its own, where the call stack does not show it.
     """
     caller = find_caller()
@@ -140,7 +148,9 @@ def current_job(estimator: Any = None, mode: str | None = None) -> Job:
     if not hasattr(session, "_tfhooks_job"):
         variable = loop_length_variable()
         length = None if variable is None else tf.convert_to_tensor(variable)
-        session._tfhooks_job = job_of(estimator, mode or guess, _loop_length=length, **caller.facts)
+        session._tfhooks_job = job_of(
+            estimator, mode or guess, model_dir, _loop_length=length, **caller.facts
+        )
         session._tfhooks_job.events.follow(session)
     return session._tfhooks_job
 

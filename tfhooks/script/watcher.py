@@ -1,4 +1,4 @@
-"""What `tfhooks run` adds to each `train` and `evaluate` of a script."""
+"""What `tfhooks run` adds to each `train`, `evaluate` and training session of a script."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import itertools
 import logging
 import os
 import re
-from typing import Any, ContextManager, Iterator
+from typing import Any, ContextManager, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from tfhooks.checkpoints import checkpoint_step, skip_damaged_checkpoints
+from tfhooks.checkpoints import checkpoint_step, skip_damaged_checkpoints, step_within
+from tfhooks.compat.calls import TRAIN
 from tfhooks.compat.estimator import model_fn_wrapped, uses_tpu
 from tfhooks.core.cluster import is_evaluator
 from tfhooks.core.log import Once, logger
@@ -24,15 +25,17 @@ from tfhooks.hooks.stall import StallHook
 from tfhooks.hooks.timeline import TimelineHook
 from tfhooks.hooks.xprof import XProfHook
 from tfhooks.instrumentation.options import Options
+from tfhooks.instrumentation.session import for_session
 from tfhooks.instrumentation.values import RequestError
 from tfhooks.instrumentation.wrapper import wrap
-from tfhooks.job.job import current_job, watch_for_sigterm
+from tfhooks.job.job import Job, current_job, watch_for_sigterm
 from tfhooks.job.signals import runs_ended_on_sigterm
-from tfhooks.job.training import all_trainings, forget_trainings, repeat_findings
+from tfhooks.job.training import Training, all_trainings, forget_trainings, repeat_findings
 from tfhooks.profiling.remote import parse_addresses
 from tfhooks.script.control import Control
 from tfhooks.script.errors import NEVER_TRAINED, refusing
 from tfhooks.script.interceptor import Call, intercepting
+from tfhooks.script.sessions import Sessions
 from tfhooks.script.tpu import simulated_tpu
 from tfhooks.stopping.patience import Goal
 from tfhooks.writers.base import Writer, as_writer
@@ -49,6 +52,7 @@ _FILE_WRITERS: dict[str, Any] = {
 }
 _TRACKERS: dict[str, Any] = {"mlflow": MlflowWriter, "wandb": WandbWriter}
 _STOCK_LINE = re.compile(r"(global_step|examples)/sec: \S+|loss = \S+, step = \d+( \(\S+ sec\))?")
+_NEED_AN_ESTIMATOR = ("best", "patience", "eval_every", "grad_norm", "tokens", "rule")
 _WARM_UP_STEPS = 10
 _PROFILED_STEPS = 10
 
@@ -64,6 +68,7 @@ class Watcher:
         self._users_hooks: list[tf.train.SessionRunHook] | None = None
         self._tracing = _Tracing(arguments)
         self._control = _control(arguments)
+        self._sessions = Sessions(self._hooks_for_a_session)
         self._once, self._why_untrained = Once(), NEVER_TRAINED
         self._options = Options(
             [ConsoleWriter()],
@@ -85,12 +90,11 @@ class Watcher:
     @property
     def why_untrained(self) -> str | None:
         """None if the script has trained, was told that patience ran out, or only evaluates."""
-        has_trained = any(training.run.rounds for training in all_trainings())
-        return (
-            None
-            if has_trained or self._control.has_stopped or is_evaluator()
-            else self._why_untrained
-        )
+        if self._trainings() or self._control.has_stopped or is_evaluator():
+            return None
+        if self._sessions.why_unwatched and self._why_untrained == NEVER_TRAINED:
+            return f"The MonitoredTrainingSession was not watched. {self._sessions.why_unwatched}"
+        return self._why_untrained
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -103,26 +107,28 @@ class Watcher:
                 stack.enter_context(runs_ended_on_sigterm())
             forget_trainings()  # A process that has run another script must not report that one's.
             stack.enter_context(intercepting(_SoundCheckpoints(), *control, self))
-            tensorflow_log.addFilter(_is_not_a_stock_line)
-            stack.callback(tensorflow_log.removeFilter, _is_not_a_stock_line)
+            stack.enter_context(self._sessions.watching())
+            tensorflow_log.addFilter(self._is_not_replaced)
+            stack.callback(tensorflow_log.removeFilter, self._is_not_replaced)
             yield
 
     def start_afresh(self) -> None:
         """Forgets what has been trained so far. A forked child reports only its own trainings."""
         forget_trainings()
         self._control.start_afresh()
+        self._sessions.start_afresh()
 
     def script_has(self, how: str | None) -> None:
         """Called after the script's last line, or with None if it was interrupted."""
         self._control.finish_training(how) if how else self._control.abort_training()
 
     def conclude(self) -> None:
-        summary = self._control.summary()
-        trainings = [training for training in all_trainings() if training.run.rounds]
+        self._sessions.leave_open_ones()
+        summary, trainings = self._control.summary(), self._trainings()
         for training in trainings:
             training.run.take_reading()
             training.run.flush()
-            summary += [f"{training.model_dir}:"] * (len(trainings) > 1)
+            summary += [f"{training.model_dir or 'With no folder'}:"] * (len(trainings) > 1)
             summary += verdict(training.run.spent)
         for line in summary:
             logger.info("%s", line)
@@ -165,6 +171,28 @@ class Watcher:
         yield from first
         yield from predictions
 
+    def _hooks_for_a_session(self, job: Job, own_hooks: Sequence[Any]) -> list[Any]:
+        plugins, model_dir = self._make_plugins(), job.training.model_dir
+        options = dataclasses.replace(self._options, writers=self._writers(model_dir))
+        options.process.note_model_fn(job.training, TRAIN)
+        with refusing(RequestError):
+            hooks = for_session(job, own_hooks, options)
+        if not hooks:
+            return []
+        for name in _NEED_AN_ESTIMATOR:
+            if getattr(self._arguments, name):
+                flag = name.replace("_", "-")
+                self._once.warn(f"--{flag} has no effect on a session that no Estimator made.")
+        return [*hooks, *plugins, *self._guards(), *self._tracing.hooks_in(model_dir)]
+
+    def _trainings(self) -> list[Training]:
+        known = dict.fromkeys([*all_trainings(), *self._sessions.trainings])
+        return [training for training in known if training.run.rounds]
+
+    def _is_not_replaced(self, entry: logging.LogRecord) -> bool:
+        """In a session of the script's own, a stock hook's line may be the only one with a loss."""
+        return self._sessions.has_seen_one or _is_not_a_stock_line(entry)
+
     def _make_plugins(self) -> list[tf.train.SessionRunHook]:
         """Makes the user's own writers, rules and hooks the first time, and returns the hooks."""
         if self._users_hooks is None:
@@ -181,9 +209,9 @@ class Watcher:
         )
         return model_fn_wrapped(estimator, lambda fn: wrap(fn, options, estimator, stock_hooks))
 
-    def _writers(self, model_dir: str) -> list[Writer]:
+    def _writers(self, model_dir: str | None) -> list[Writer]:
         writers = [*self._options.writers, *self._files]
-        if self._arguments.tensorboard is None:
+        if model_dir and self._arguments.tensorboard is None:
             writers.append(TensorBoardWriter(os.path.join(model_dir, OUR_FOLDER)))
         return writers
 
@@ -261,6 +289,14 @@ class _Tracing:
             if ahead is None or ahead > 0:
                 self._hooks = self._hooks_at(self._step or done + _warm_up(estimator, ahead))
         return self._hooks or []
+
+    def hooks_in(self, model_dir: str | None) -> list[Any]:
+        """For a session that no Estimator made, whose last step is not known."""
+        if self._hooks is None:
+            latest = model_dir and tf.train.latest_checkpoint(model_dir)
+            done = step_within(latest or "") or 0
+            self._hooks = self._hooks_at(self._step or done + _WARM_UP_STEPS)
+        return self._hooks
 
     def _hooks_at(self, step: int) -> list[tf.train.SessionRunHook]:
         hooks: list[tf.train.SessionRunHook] = []
