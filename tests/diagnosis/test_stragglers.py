@@ -72,13 +72,22 @@ def crowded(now):
     "tasks",
     [
         [(lambda _: {"compute": 0.1, "checkpoint": 0.3, "evaluation": 0.3}, {}), (usual, {})],
+        [(lambda _: {"compute": 0.1, "hooks/CheckpointSaverHook": 0.1}, {}), (usual, {})],
         [(crowded, {}), (crowded, {"start": 85})],
         [(usual, {"end": 40}), (lambda _: {"compute": 0.5}, {"start": 50})],
         [(usual, {}), (lambda now: {"compute": 20 if 60 < now < 61 else 0.1}, {})],
         [(lambda _: {"compute": 0.05}, {}), (usual, {}), (usual, {})],
         [(lambda _: {"compute": 0.001}, {"end": 9}), (lambda _: {"compute": 0.003}, {"end": 9})],
     ],
-    ids=["saves", "a late start slows all", "another attempt", "one stall", "one is fast", "noise"],
+    ids=[
+        "saves",
+        "the saver",
+        "a late start slows all",
+        "another attempt",
+        "one stall",
+        "one is fast",
+        "noise",
+    ],
 )
 def test_no_false_alarm(tasks):
     assert named(*(task(f"worker:{n}", step, **when) for n, (step, when) in enumerate(tasks))) == []

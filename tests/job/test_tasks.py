@@ -61,8 +61,8 @@ def test_a_finding_of_any_task_is_in_the_report_once(run_rank):
     run_rank(0, 1, model='tf.get_variable("cut_off", [])')
     for number in (1, 2):
         run_rank(number, 1, model=NO_GRADIENT)
-    kinds = [each["kind"] for each in reported("model")["findings"]]
-    assert kinds.count("no_gradient") == 1
+    [finding] = [each for each in reported("model")["findings"] if each["kind"] == "no_gradient"]
+    assert finding["message"].startswith("On worker:1 and 1 more: ")
 
 
 def test_the_tasks_of_an_earlier_model_are_not_mixed_in(run_rank):

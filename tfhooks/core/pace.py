@@ -8,6 +8,8 @@ from tfhooks.core.budget import COMPUTE, HOOKS, INPUT, OTHER, STARTUP, by_part
 
 STEP_PARTS = (INPUT, COMPUTE, HOOKS, OTHER)  # The parts of the budget that every step has.
 
+# TensorFlow gives these to the chief alone. The first calls the session after every step.
+_CHIEFS = {f"{HOOKS}/{name}Hook" for name in ("CheckpointSaver", "SummarySaver", "StepCounter")}
 _SPANS = 16
 _SHORTEST_SECS, _LONGEST_SECS = 0.25, 30.0
 
@@ -15,8 +17,8 @@ _SHORTEST_SECS, _LONGEST_SECS = 0.25, 30.0
 class Span(NamedTuple):
     """Some runs in a row, between two Unix times. The other fields are the seconds of a mean run.
 
-    None counts a save or an evaluation. `whole` includes the wait for other tasks, and the four
-    parts do not.
+    None counts an evaluation, or the saves and summaries that are a chief's duty. `whole` includes
+    the wait for other tasks, and the four parts do not.
     """
 
     began_at: float
@@ -66,5 +68,6 @@ class Pace:
             self.spans, self._age = (*self.spans[1 - _SPANS :], span), self._age + now - began_at
 
     def _begin_span(self, now: float) -> None:
-        self._began_at, self._reading = now, by_part(self._read_budget())
+        secs = {name: each for name, each in self._read_budget().items() if name not in _CHIEFS}
+        self._began_at, self._reading = now, by_part(secs)
         self._runs, self._own_secs = 0, 0.0

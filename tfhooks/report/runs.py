@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import re
 from typing import Any, Hashable
@@ -58,13 +59,20 @@ def _recorded_directions(model_dir: str) -> dict[str, str]:
 
 
 def _each_once(tasks: list[dict[str, Any]]) -> list[Finding]:
-    """Workers run the same code, and so make the same findings. The first task's is kept."""
-    findings: dict[Hashable, Finding] = {}
-    stragglers = {finding.subject: finding for finding in stragglers_among(tasks)}
-    for finding in (finding for task in tasks for finding in findings_in(task)):
-        if finding.subject not in stragglers:  # The chief compared the tasks at an earlier time.
-            findings.setdefault(finding.subject, finding)
-    return [*findings.values(), *stragglers.values()]
+    """Takes the chief's file first. A finding that only other tasks made says which they are."""
+    made: dict[Hashable, list[tuple[Finding, dict[str, Any]]]] = {}
+    for task in tasks:
+        for finding in findings_in(task):
+            made.setdefault(finding.subject, []).append((finding, task))
+    stragglers = stragglers_among(tasks)
+    for finding in stragglers:  # The chief compared the tasks at an earlier time.
+        made.pop(finding.subject, None)
+    findings = []
+    for (finding, task), *more in made.values():
+        who = f"On {task.get('task')}" + f" and {len(more):,} more" * bool(more)
+        named = dataclasses.replace(finding, problem=f"{who}: {finding.problem}")
+        findings.append(finding if task is tasks[0] else named)
+    return [*findings, *stragglers]
 
 
 class Run:
