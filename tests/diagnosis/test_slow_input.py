@@ -36,7 +36,7 @@ def model(x, _):
     return tf.square(tf.get_variable("w", [], use_resource=True) - tf.to_float(tf.reduce_min(x)))
 
 
-def train(input_fn, steps=STEPS, hooks=(), cores=None, master="", **options):
+def train(input_fn, steps=STEPS, hooks=(), cores=None, master="", config=None, **options):
     """The findings about the input."""
     model_fn = tfhooks.instrument(model_fn_of(model), writers=[], **options)
     if cores:
@@ -44,7 +44,7 @@ def train(input_fn, steps=STEPS, hooks=(), cores=None, master="", **options):
         config = tpu.RunConfig(tpu.TPUConfig(8), master=master, model_dir="model")
         estimator = tpu.TPUEstimator(model_fn, config=config, train_batch_size=BATCH)
     else:
-        estimator = tf.estimator.Estimator(model_fn, "model")
+        estimator = tf.estimator.Estimator(model_fn, "model", config)
     estimator.train(lambda params: input_fn(), steps=steps, hooks=hooks)
     return [each for each in training_in("model").run.findings if each.kind == "slow_input"]
 
@@ -185,6 +185,13 @@ def test_a_slow_start_is_not_blamed_on_a_shuffle():
         return Dataset.from_generator(numbers, tf.int32, []).shuffle(20).batch(BATCH)
 
     assert train(input_fn, steps=100, hooks=[Each(lambda _: time.sleep(0.005))]) == []
+
+
+def test_a_strategys_copying_to_its_devices_is_no_stage():
+    config = tf.estimator.RunConfig(train_distribute=tf.distribute.MirroredStrategy(["/cpu:0"]))
+    findings = until_found(slow_map, config=config)
+    assert line_of(findings).endswith("# fused map\n")
+    assert findings[0].share > 0.6
 
 
 def test_a_simulated_tpus_input_is_traced():

@@ -188,7 +188,7 @@ def _xplane_spans(content: bytes) -> Iterator[Span]:
             for event in reversed(line.events):  # TensorFlow tunes a stage as it runs.
                 key = event.metadata_id
                 if key in names:
-                    if key not in settings:
+                    if not settings.get(key, (0, False))[0]:
                         stats = {words[s.metadata_id]: _text(s, words) for s in event.stats}
                         settings[key] = _settings(stats)
                     start = (line.timestamp_ns * 1000 + event.offset_ps) * _PICOSECOND
@@ -208,5 +208,5 @@ def _trace_spans(content: bytes) -> Iterator[Span]:
 
 
 def _settings(stats: dict[str, str]) -> tuple[int, bool]:
-    threads = stats.get("parallelism", "")
-    return int(threads) if threads.isdigit() else 1, stats.get("autotune") == "true"
+    threads = stats.get("parallelism", "1")  # It is "unavailable" while the stage is locked.
+    return int(threads) if threads.isdigit() else 0, stats.get("autotune") == "true"

@@ -22,7 +22,7 @@ class Span(NamedTuple):
     name: str
     start: float
     secs: float
-    threads: int = 1  # How many calls of its function a stage makes at once.
+    threads: int = 1  # How many calls of its function a stage makes at once. 0 if it did not say.
     is_tuned: bool = False  # Whether TensorFlow chooses that number.
 
 
@@ -57,6 +57,11 @@ def parallel_stage_around(path: Path) -> Path:
     return next((each for each in outer if "Parallel" in each[-1].name), ())
 
 
+def _copies_to_a_device(path: Path) -> bool:
+    """The generator of `from_generator` is inside a `flat_map`."""
+    return path[-1].name == "Generator" and path[-1].branch != INNER
+
+
 class Stages:
     """What a trace of `secs` seconds shows, in which the process kept `busy_cores` at work.
 
@@ -88,8 +93,9 @@ class Stages:
         return sorted(calls, key=lambda span: span.start)
 
     def last_call(self, path: Path) -> Span:
-        """An empty span, if the trace has none."""
-        return max(self.calls.get(path, ()), key=lambda span: span.start, default=Span("", 0, 0))
+        """The last that gave its number of threads. An empty span, if the trace has none."""
+        calls = [span for span in self.calls.get(path, ()) if span.threads]
+        return max(calls, key=lambda span: span.start, default=Span("", 0, 0))
 
     def inputs_of(self, path: Path) -> list[Path]:
         return sorted(each for each in self._paths if each[:-1] == path)
@@ -124,8 +130,10 @@ class Stages:
 
         if self.calls:
             hand_back((), np.ones(len(moments)), np.ones(len(moments)))
-            del shares[()]
-        return shares
+        # A strategy copies batches to each device through a generator that reads the real input.
+        own = {p: each for p, each in shares.items() if p and not _copies_to_a_device(p)}
+        copying = sum(each for path, each in shares.items() if path and path not in own)
+        return {path: each / (1 - copying) for path, each in own.items()} if copying < 1 else {}
 
     def secs_per_element(self, path: Path) -> float | None:
         """How long the stages before this one work for an element. None if it read none."""
