@@ -67,6 +67,13 @@ def test_a_job_that_died_between_a_round_and_its_evaluation_ends_the_same_way():
     assert best_step() == 4
 
 
+def test_tensorflows_train_and_evaluate_is_not_told_of_a_flag_that_it_ignores(log):
+    specs = "tf.estimator.TrainSpec(input_fn, 2), tf.estimator.EvalSpec(input_fn, 1)"
+    run("--best miss:min --patience 3", f"tf.estimator.train_and_evaluate(estimator, {specs})")
+    [warning] = {line.rpartition(", or ")[2] for line in log if "could not have fired" in line}
+    assert warning == "evaluate more often."
+
+
 def test_a_scripts_own_rounds_train_no_more_after_the_stop_and_every_evaluation_is_real(log):
     rounds = """
         for last in range(2, 9, 2):

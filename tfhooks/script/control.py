@@ -61,6 +61,7 @@ class Control:
     def start_afresh(self) -> None:
         self._boards: dict[Training, Scoreboard] = {}
         self._scored_elsewhere: set[Training] = set()
+        self._has_a_schedule = False  # tf.estimator.train_and_evaluate ignores --eval-every.
         self._skipped, self._skipping_since = 0, 0.0
         # The models whose training we have ended, so that the script gets their best checkpoint.
         self._ended: set[Model] = set()
@@ -86,6 +87,7 @@ class Control:
                 "which goes by its own arguments."
             )
             return call.proceed()
+        self._has_a_schedule |= is_in_train_and_evaluate()
         in_a_cluster = bool(estimator.config.cluster_spec) and is_in_train_and_evaluate()
         self._refuse_what_would_hang(can_agree=in_a_cluster)
         training, listeners = training_in(estimator.model_dir), given["saving_listeners"] or ()
@@ -210,7 +212,9 @@ class Control:
             if board.best is None:
                 logger.warning("--best has kept nothing, because %s.", self._why_no_best)
             message = board.out_of_reach(
-                "evaluate more often" if is_evaluator() else "lower --eval-every"
+                "evaluate more often"
+                if self._has_a_schedule or is_evaluator()
+                else "lower --eval-every"
             )
             if message and board.values():
                 board.training.once.warn(message)
