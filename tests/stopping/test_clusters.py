@@ -6,8 +6,9 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from tests.stopping import cluster_job
-from tests.support.clusters import run_cluster
+from tests.support.clusters import config_of, run_cluster
 from tests.support.versions import LOST_ESTIMATOR
+from tfhooks.stopping.agreement import agreement_for_graph
 
 pytestmark = pytest.mark.any_control_flow
 
@@ -59,3 +60,22 @@ def test_mirrored_replicas_stop_at_the_expected_step(tmp_path):
     hooks = cluster_job.run(strategy, "windows", str(tmp_path), session_config=two_cpus)
     assert hooks[0].best_step == 40
     assert tf.train.load_variable(str(tmp_path), "global_step") == 70
+
+
+def test_a_worker_whose_last_run_fails_still_learns_that_the_chief_stopped(monkeypatch):
+    """So end the workers of a SyncReplicasOptimizer, which wait for a token that never comes."""
+
+    def agreement_of(role):
+        monkeypatch.setenv("TF_CONFIG", config_of(role, worker=1))
+        return agreement_for_graph("topic", None)
+
+    with tf.Graph().as_default():
+        server = tf.train.Server({"ps": ["localhost:0"]})
+        with tf.device("/job:ps"):
+            tf.train.create_global_step()
+        chief, worker = map(agreement_of, ["chief", "worker"])
+        with tf.Session(server.target) as session:
+            assert [each.start(session, int, False) for each in (chief, worker)] == [False, False]
+            assert not worker.was_stopped()
+            assert chief.stops(True)
+            assert worker.was_stopped()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from typing import Any, Callable
 
@@ -27,6 +28,10 @@ class Agreement:
     def stops(self, wants_to_stop: bool) -> bool:
         """Whether to stop after this run. In a cluster every worker asks, each time."""
         return wants_to_stop
+
+    def was_stopped(self) -> bool:
+        """Whether the chief has stopped a job that ended before this process was told."""
+        return False
 
 
 def agreement_for_graph(topic: str, every_n_steps: int | None) -> Agreement:
@@ -68,6 +73,12 @@ class _SharedFlag(Agreement):
         if wants_to_stop:
             self._session.run(self._raise)
         return wants_to_stop
+
+    def was_stopped(self) -> bool:
+        """A `SyncReplicasOptimizer`'s workers end as the chief closes its queue of tokens."""
+        with contextlib.suppress(tf.errors.OpError):
+            return not self.decides and bool(self._is_raised or self._session.run(self._look))
+        return False
 
     def _see(self, fetched: list[Any]) -> None:
         self._is_raised = fetched[0]

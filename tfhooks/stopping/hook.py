@@ -201,6 +201,8 @@ class EarlyStoppingHook(RowHook):
         if session.graph is not self._graph:
             return
         self._poll()  # The last checkpoint may have been evaluated since.
+        if self._agreement.was_stopped():
+            self._announce("Stopping early")
         super().end(session)
         if self._error is not None:
             raise self._error

@@ -67,6 +67,11 @@ class Stopper(Hook):
         if self._agreement.stops(bool(reason)) and self._stops_for(reason):
             run_context.request_stop()
 
+    def end(self, session: tf.Session) -> None:
+        if self._reason is None and self._agreement.was_stopped():
+            self._stops_for(None)
+        super().end(session)
+
     def _own_reason(self) -> str | None:
         return self._why_stop() if self._agreement.decides else None
 
