@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import time
@@ -20,6 +21,8 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def model_fn(features: tf.Tensor, mode: str) -> Any:
+    if mode == tf.estimator.ModeKeys.PREDICT:
+        return tf.estimator.EstimatorSpec(mode, predictions=features)
     target = tf.cast(tf.reduce_min(features), tf.float32)
     loss = tf.abs(tf.get_variable("w", [], use_resource=True) - target)
     train_op = tf.train.GradientDescentOptimizer(1e-3).minimize(loss, tf.train.get_global_step())
@@ -123,16 +126,26 @@ CASES: list[tuple[str, str, Examples, Examples]] = [
 ]
 
 
+def after_start_up(run: dict[str, Any]) -> float:
+    return sum(run["time"].values()) - run["time"]["startup"]
+
+
+def result_of(work: str, words: str, advice: str, before: float, after: float) -> Result:
+    result = f"{after:.1f} s" if words in advice else f"it was told {advice!r}"
+    met = words in advice and before / after >= LEAST_GAIN
+    return Result(work, f"{before:.1f} s", result, f"{LEAST_GAIN}x faster", met)
+
+
 def train(examples: Examples, folder: str) -> tuple[float, str]:
     """The job's seconds after start-up, and what its findings say to do."""
     estimator = tf.estimator.Estimator(tfhooks.instrument(model_fn, writers=[]), folder)
     estimator.train(lambda: examples().batch(BATCH), steps=STEPS)
     run = Run(folder).as_json()
     fixes = [each["fix"] for each in run["findings"] if each["kind"] == "slow_input"]
-    return sum(run["time"].values()) - run["time"]["startup"], " ".join(fixes)
+    return after_start_up(run), " ".join(fixes)
 
 
-def followed(folder: str) -> list[Result]:
+def findings(folder: str) -> list[Result]:
     path = f"{folder}/records"
     with tf.io.TFRecordWriter(path) as writer:
         for _ in range(50):
@@ -142,9 +155,107 @@ def followed(folder: str) -> list[Result]:
     for number, (slow, words, before, after) in enumerate(cases):
         secs, fix = train(before, f"{folder}/{number}-before")
         then, _ = train(after, f"{folder}/{number}-after")
-        result = f"{then:.1f} s" if words in fix else f"it was told {fix!r}"
-        met = words in fix and secs / then >= LEAST_GAIN
-        results.append(Result(slow, f"{secs:.1f} s", result, f"{LEAST_GAIN}x faster", met))
+        results.append(result_of(slow, words, fix, secs, then))
+    return results
+
+
+class Acts(tf.train.SessionRunHook):
+    def __init__(self, act: Callable[[tf.Session], Any], every: int) -> None:
+        runs = itertools.count(1)
+        self.after_run = lambda context, _: next(runs) % every or act(context.session)
+
+
+class Saves(Acts):
+    def __init__(self, folder: str, every: int) -> None:
+        super().__init__(lambda session: self._saver.save(session, f"{folder}/own/model"), every)
+
+    def begin(self) -> None:
+        self._saver = tf.train.Saver()
+
+
+def batches() -> tf.data.Dataset:
+    return numbers().batch(BATCH)
+
+
+def work_on_a_batch(make: Any, follows: bool) -> Any:
+    def input_fn() -> Any:
+        if follows:
+            return batches().map(waits, 2).prefetch(1)
+        return waits(tf.data.make_one_shot_iterator(batches()).get_next())
+
+    return make().train(input_fn, steps=200)
+
+
+def own_saver(make: Any, follows: bool) -> Any:
+    estimator = make()
+    return estimator.train(batches, [Saves(estimator.model_dir, 50 if follows else 1)], steps=200)
+
+
+def own_saver_hook(make: Any, follows: bool) -> Any:
+    estimator = make()
+    hook = tf.train.CheckpointSaverHook(estimator.model_dir, save_steps=50 if follows else 1)
+    return estimator.train(batches, [hook], steps=200)
+
+
+def configured_saves(make: Any, follows: bool) -> Any:
+    return make(save_checkpoints_steps=50 if follows else 1).train(batches, steps=200)
+
+
+def short_rounds(make: Any, follows: bool) -> Any:
+    estimator, listener = make(), tf.train.CheckpointSaverListener()
+    listener.after_save = lambda *_: time.sleep(0.1)
+    for steps in [200] if follows else [20] * 10:
+        estimator.train(batches, steps=steps, saving_listeners=[listener])
+    return estimator
+
+
+def predictions(make: Any, follows: bool) -> Any:
+    estimator = make().train(batches, steps=1)
+    for count in [30] if follows else [1] * 30:
+        list(estimator.predict(lambda count=count: batches().take(count)))
+    return estimator.train(batches, steps=1)
+
+
+def hook_now_and_then(make: Any, follows: bool) -> Any:
+    return make().train(batches, [Acts(lambda _: time.sleep(0.1), 50 if follows else 10)], 200)
+
+
+def hook_in_every_step(make: Any, follows: bool) -> Any:
+    return make().train(batches, [Acts(lambda _: time.sleep(WAIT), 10 if follows else 1)], 200)
+
+
+def idle_hooks(make: Any, follows: bool) -> Any:
+    hooks, size = [Acts(print, 10**9) for _ in range(100)], 10 * BATCH if follows else BATCH
+    return make().train(lambda: numbers().batch(size), hooks, steps=20_000 // size)
+
+
+JOBS = {
+    work_on_a_batch: "after get_next()",
+    own_saver: "own Saver",
+    own_saver_hook: "CheckpointSaverHook",
+    configured_saves: "At save_checkpoints_steps=",
+    short_rounds: "fewer, longer calls",
+    predictions: "fewer calls",
+    hook_now_and_then: "act less often",
+    hook_in_every_step: "skip most steps",
+    idle_hooks: "larger batch",
+}
+
+
+def verdicts(folder: str) -> list[Result]:
+    folders = (f"{folder}/{number}" for number in itertools.count())
+
+    def make(**config: Any) -> Any:
+        watched = tfhooks.instrument(model_fn, writers=[])
+        return tf.estimator.Estimator(watched, next(folders), tf.estimator.RunConfig(**config))
+
+    results = []
+    for job, words in JOBS.items():
+        before, after = (Run(job(make, follows).model_dir).as_json() for follows in (False, True))
+        secs = after_start_up(before), after_start_up(after)
+        results.append(
+            result_of(job.__name__.replace("_", " "), words, before["verdict"][-1], *secs)
+        )
     return results
 
 
@@ -154,8 +265,7 @@ def cost_of_tracing(folder: str) -> list[Result]:
         estimator = tf.estimator.Estimator(watched, f"{folder}/{name}")
         # Each example is quick, so this makes as many events as a pipeline can.
         estimator.train(lambda: Dataset.range(10**12).batch(20_000), steps=300)
-        parts = Run(estimator.model_dir).as_json()["time"]
-        return sum(parts.values()) - parts["startup"]
+        return after_start_up(Run(estimator.model_dir).as_json())
 
     pairs = [(secs(f"off{n}", ["slow_input"]), secs(f"on{n}", [])) for n in range(3)]
     off, on = np.median(pairs, axis=0)
@@ -164,5 +274,5 @@ def cost_of_tracing(folder: str) -> list[Result]:
 
 
 if __name__ == "__main__":
-    logging.getLogger("tfhooks").disabled = True
-    show([followed, cost_of_tracing])
+    logging.getLogger("tfhooks").setLevel(logging.ERROR)
+    show([findings, verdicts, cost_of_tracing])

@@ -166,7 +166,7 @@ def test_only_a_hook_that_acts_now_and_then_is_told_to_act_less_often(make):
 
     assert advice(3 * SECS, 10, 50).endswith("Have it act less often.")
     assert "ms in every step" in advice(SECS, 1, STEPS)
-    assert "less often" not in advice(0.0005, 1, 2000)
+    assert advice(0.0005, 1, 2000).endswith("as with a larger batch.")
 
 
 @pytest.mark.parametrize("inside", ["the run", "a hook"])

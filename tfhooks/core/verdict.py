@@ -92,14 +92,14 @@ def _advice(part: str, spent: Spent, whole: str, work: str) -> str:
     if part == INPUT:
         fact = f"Waiting for input took {share}. With an input that keeps up, {gain}."
     elif part == CHECKPOINT:
-        each = f": {count} save{'s' * (count > 1)} of {secs / count:,.1f} s" if count else ""
+        each = f": {count} save{'s' * (count > 1)} of {_each(secs, count)}" if count else ""
         fact = f"Checkpoints took {share}{each}."
         remedy = remedy or _advice_on_saves(secs, total, count, spent.steps)
     elif part == EVALUATION and count > 1:
         fewer = math.ceil(count / 5)
         left = secs * fewer / count
         fact = (
-            f"Evaluations took {share}: {count} of {secs / count:,.1f} s. With only {fewer}, it "
+            f"Evaluations took {share}: {count} of {_each(secs, count)}. With only {fewer}, it "
             f"would be {left / (total - secs + left):.0%}."
         )
     elif part == EVALUATION:
@@ -121,8 +121,13 @@ def _advice(part: str, spent: Spent, whole: str, work: str) -> str:
         fact = f"{hook or 'Hooks'} took {share}. Without that, {gain}."
     else:
         fact = f"Code between the steps took {share}. Without that, {gain}."
-        remedy = "Look at it with cProfile."
+        remedy = remedy or "Look at it with cProfile."
     return f"{fact} {remedy}".strip()
+
+
+def _each(secs: float, count: int) -> str:
+    each = secs / count
+    return f"{each:,.1f} s" if each >= 0.1 else f"{1000 * each:.0f} ms"
 
 
 def _advice_on_saves(secs: float, total: float, saves: int, steps: int) -> str:

@@ -18,6 +18,7 @@ from tfhooks.core.budget import (
     EVALUATION,
     HOOKS,
     INPUT,
+    OTHER,
     by_hook,
     by_part,
 )
@@ -50,7 +51,7 @@ class Remedies:
         self.reads: list[tf.Operation] = []
         self._job, self._budget, self._graph = job, job.budget, tf.get_default_graph()
         self._saves: collections.Counter[str] = collections.Counter()  # By what would avoid them.
-        self._runs, self._hooks_before = 0, by_hook(job.budget.read())
+        self._runs, self._before = 0, job.budget.read()
         self._sample_from: dict[str, float] | None = None
         # Each hook's seconds in some single runs.
         self._samples: collections.deque[dict[str, float]] = collections.deque(maxlen=_MOST_SAMPLES)
@@ -68,14 +69,19 @@ class Remedies:
 
     def renew(self) -> None:
         secs, remedies = self._budget.read(), self._budget.remedies
-        parts = by_part(secs)
+        parts, own = by_part(secs), _less(secs, self._before)
         try:
             if parts[INPUT] >= LEAST_SECS and INPUT not in remedies:
                 remedies[INPUT] = self._for_input(secs.get(AFTER_READING, 0.0), parts)
             if parts[CHECKPOINT] >= LEAST_SECS and self._saves:
                 [(remedies[CHECKPOINT], _)] = self._saves.most_common(1)
             if parts[HOOKS] >= LEAST_SECS and self._samples:
-                remedies.update(self._for_hooks(_less(by_hook(secs), self._hooks_before)))
+                remedies.update(self._for_hooks(by_hook(own)))
+            if parts[OTHER] >= LEAST_SECS and self._job.estimator is not None:
+                # Between an Estimator's steps, only a pause lets the script's own code run.
+                is_the_loops = parts[OTHER] / 2 < own[OTHER] < _IDLE_HOOK_SECS * self._runs
+                loop = self._for_overhead(own[OTHER], "TensorFlow's own loop")
+                remedies[OTHER] = loop if is_the_loops else ""
         except Exception as error:  # The job must not fail for the sake of advice.
             logger.debug("The verdict has no remedy: %s", error)
 
@@ -136,12 +142,14 @@ class Remedies:
         elif usual >= _IDLE_HOOK_SECS:
             own = f"It takes {usual * 1000:,.0f} ms in every {run}. Have it skip most {run}s."
         else:
-            each = 1000 * sum(secs.values()) / self._runs
-            return {
-                HOOKS: f"That is {each:.2g} ms in each {run}, most of it for merely calling them, "
-                f"which weighs less in a longer {run}, as with a larger batch."
-            }
+            return {HOOKS: self._for_overhead(sum(secs.values()), "merely calling them")}
         return {HOOKS: "", f"{HOOKS}/{name}": own}
+
+    def _for_overhead(self, secs: float, cause: str) -> str:
+        return (
+            f"Most of that is {cause}. Its {1000 * secs / self._runs:.2f} ms in each run weigh "
+            "less in a longer step, as with a larger batch."
+        )
 
 
 def _may_be_slow(stage: tf.Operation) -> bool:
