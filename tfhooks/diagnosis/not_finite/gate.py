@@ -182,7 +182,14 @@ def _mask_from(random: tf.Operation, step: Step) -> tf.Tensor:
 
 
 def _total(tensors: list[tf.Tensor], *scalars: tf.Tensor) -> tf.Tensor:
-    terms = [*scalars, *(squares for squares, _ in squared_sums(tensors))]
+    """Each device adds up its own, since each scalar from a parameter server is a request."""
+    by_device = collections.defaultdict(list)
+    for squares, _ in squared_sums(tensors):
+        by_device[squares.device].append(squares)
+    terms = list(scalars)
+    for device, own in by_device.items():
+        with tf.device(device):
+            terms.append(tf.add_n(own))
     return tf.add_n(terms) if terms else tf.zeros([])
 
 
