@@ -172,8 +172,10 @@ def _is_stage(op: tf.Operation) -> bool:
 
 
 def _stages_behind(tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
-    ops = [tensor.op for tensor in tensors if tensor.dtype == tf.variant]
-    return [each for op in ops for each in ([op] if _is_stage(op) else _stages_behind(op.inputs))]
+    def copied_from(op: tf.Operation) -> tf.Operation:
+        return copied_from(op.inputs[0].op) if op.type == "Identity" else op
+
+    return list(filter(_is_stage, (copied_from(tensor.op) for tensor in tensors)))
 
 
 def _inputs_of(op: tf.Operation) -> list[tf.Operation]:
