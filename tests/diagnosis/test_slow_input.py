@@ -12,6 +12,7 @@ import tensorflow.compat.v2 as tf2
 import tfhooks
 from tests.diagnosis.models import model_fn_of
 from tests.support.jobs import wait_until
+from tests.support.sleeps import SECS, after_sleep, model
 from tests.support.versions import IS_TF1
 from tests.support.workers import remote_worker
 from tfhooks.compat import profiler, tracing
@@ -20,20 +21,9 @@ from tfhooks.job.training import training_in
 pytestmark = [pytest.mark.usefixtures("scratch"), pytest.mark.any_control_flow]
 
 Dataset = tf.data.Dataset
-BATCH, SECS, STEPS = 2, 0.025, 32
+BATCH, STEPS = 2, 32
 CORES = len(os.sched_getaffinity(0))
 FULL_TRACE = tf.RunOptions(trace_level=tf.RunOptions.FULL_TRACE)
-
-
-def after_sleep(x, secs=SECS):
-    if not secs:
-        return x + 0
-    with tf.control_dependencies([tf.py_func(lambda _: time.sleep(secs), [x], [])]):
-        return x + 0
-
-
-def model(x, _):
-    return tf.square(tf.get_variable("w", [], use_resource=True) - tf.to_float(tf.reduce_min(x)))
 
 
 def train(input_fn, steps=STEPS, hooks=(), cores=None, master="", config=None, **options):

@@ -9,9 +9,9 @@ import tensorflow.compat.v1 as tf
 
 import tfhooks
 from tests.diagnosis.models import model_fn_of
-from tests.diagnosis.test_slow_input import after_sleep, model
 from tests.support.jobs import counting_session, ones
 from tests.support.regression import Recorder
+from tests.support.sleeps import after_sleep, model
 from tests.support.versions import IS_TF1
 from tfhooks.report.runs import Run
 
