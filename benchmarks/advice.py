@@ -95,7 +95,7 @@ CASES: list[tuple[str, str, Examples, Examples]] = [
     ),
     (
         "a map that computes in Python",
-        "Write it with TensorFlow's ops",
+        "TensorFlow's ops",
         lambda: numbers().map(sums_in_python),
         lambda: numbers().map(lambda x: tf.reduce_sum(tf.range(x, 400_000))),
     ),

@@ -293,7 +293,8 @@ def _fix_for_map(op: tf.Operation, threads: int, is_tuned: bool, stages: Stages)
         fix = "Give it num_parallel_calls."
     else:
         fix = f"Set its num_parallel_calls above {threads}."
-    return fix + calls_python * " That helps while its Python code waits or releases the GIL."
+    # On a busy machine, Python that computes cannot be told from Python that waits.
+    return fix + calls_python * " If its Python code holds the GIL, use TensorFlow's ops instead."
 
 
 def _has_no_core_left(stages: Stages) -> bool:
