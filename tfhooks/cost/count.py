@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import re
 from typing import Any, Callable, Collection, Iterator
 
 import tensorflow.compat.v1 as tf
@@ -19,6 +18,7 @@ from tfhooks.cost.step import find_step
 from tfhooks.cost.tally import tally
 from tfhooks.cost.walk import flatten
 from tfhooks.graph.batch import replicas_in
+from tfhooks.graph.variables import weights_in
 
 
 def count_flops(graph: Any, *, batch_size: int | None = None, fetches: Any = None) -> FlopReport:
@@ -118,16 +118,8 @@ def op_names(fetches: Any) -> set[str]:
 
 
 def _trainable(graph: tf.Graph) -> dict[str, int]:
-    if hasattr(graph, "trainable_variables"):  # A function's graph.
-        variables = graph.trainable_variables
-    else:
-        # Mesh TensorFlow saves each weight whole, and marks its working slices as trainable too.
-        saved = set(map(id, graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)))
-        variables = [
-            variable
-            for variable in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
-            if id(variable) in saved or not re.search(r"_slice_\d+(_\d+)?:0$", variable.name)
-        ]
+    is_a_function = hasattr(graph, "trainable_variables")
+    variables = graph.trainable_variables if is_a_function else weights_in(graph)
     sizes: dict[str, int] = {}
     for variable in {id(variable): variable for variable in variables}.values():
         # Keras 3 has the scopes in `path`. Eager variables may share a name.

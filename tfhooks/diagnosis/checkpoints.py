@@ -14,6 +14,7 @@ from tfhooks.diagnosis.facts import has_users_hook, listed
 from tfhooks.diagnosis.rule import Model, Rule
 from tfhooks.graph.ancestors import needed_by
 from tfhooks.graph.places import place_in
+from tfhooks.graph.variables import weights_in
 from tfhooks.job.job import Job, current_job
 
 Shapes = Mapping[str, Sequence[int]]
@@ -40,7 +41,7 @@ class Start(NamedTuple):
 
 
 def read_start() -> Start:
-    start = Start(dict(map(_name_and_shape, tf.trainable_variables())), {}, set())
+    start = Start(dict(map(_name_and_shape, weights_in(tf.get_default_graph()))), {}, set())
     variables = [each for each in tf.global_variables() if each.initializer is not None]
     if not any(op.type in _READS for op in needed_by(each.initializer for each in variables)):
         return start

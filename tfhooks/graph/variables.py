@@ -7,6 +7,7 @@ about ten times, writes it as text, and optimises it for each set of fetches.
 from __future__ import annotations
 
 import collections
+import re
 from typing import Any, ContextManager, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -16,6 +17,16 @@ from tfhooks.graph.tensors import is_variable
 
 VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 _SMALL = 2**16  # Values. Reading a larger tensor takes longer than starting an op.
+
+
+def weights_in(graph: tf.Graph) -> list[tf.Variable]:
+    """Mesh TensorFlow saves each weight whole, and marks its working slices as trainable too."""
+    saved = set(map(id, graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)))
+    return [
+        variable
+        for variable in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)
+        if id(variable) in saved or not re.search(r"_slice_\d+(_\d+)?:0$", variable.name)
+    ]
 
 
 def definitions(variable: Any) -> list[tf.Operation]:
