@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tfhooks
@@ -184,6 +185,9 @@ def test_a_requirement_is_about_the_last_runs_newest_value(requirements, code, c
         ("<=2", "is not a key"),
         ("los<=2", "The nearest are 'loss'"),
         ("loss<=95%", "such as 0.95"),
+        ("loss>=-1%", "Did you mean 99%?"),
+        ("loss>=+1%", "Did you mean 101%?"),
+        ("steps>=10", "The nearest are 'step'"),
     ],
 )
 def test_a_requirement_that_cannot_be_applied_is_one_line(requirement, message, capsys):
@@ -200,6 +204,31 @@ def test_a_requirement_that_cannot_be_applied_is_one_line(requirement, message, 
 def test_a_run_that_failed_was_lost_or_diverged_meets_no_requirement(status, loss, code):
     stored = {**json.loads(NEWEST_SAMPLE.read_text()), "status": status}  # It is years old.
     assert main(["report", "--require", "loss<2", stored_run("a", [loss], 1, **stored)]) == code
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "requirement", "code"),
+    [
+        (-1, -1, "loss>=95%", 0),
+        (-1, -1.04, "loss>=105%", 1),
+        (-1, -0.96, "loss<=95%", 1),
+        (-1, -1.06, "loss<=95%", 0),
+        (0.7, 0.7, "loss<=100%", 0),
+        (float("inf"), 9, "loss<=105%", 1),
+        (1, float(np.float32(0.9)), "loss>=0.9", 0),
+        (1, float(np.float32(0.9)), "loss<0.9", 1),
+    ],
+)
+def test_a_limit_means_what_a_person_means_by_it(first, last, requirement, code):
+    runs = stored_run("old", [first], 1), stored_run("new", [last], 1)
+    assert main(["report", "--require", requirement, *runs]) == code
+
+
+def test_a_value_from_before_the_loss_diverged_meets_no_requirement(capsys):
+    writer = tfhooks.JsonlWriter("log.jsonl")
+    writer(1, {"loss": 1, "eval/auc": 0.9}), writer(2, {"loss": float("nan")}), writer.close()
+    assert main(["report", "--require", "eval/auc>0.5", "log.jsonl"]) == 1
+    assert "last loss is nan" in capsys.readouterr().err
 
 
 def test_the_later_value_of_a_step_wins_whatever_else_its_record_holds(capsys):

@@ -89,6 +89,20 @@ def test_a_start_that_opens_no_session_still_has_the_last_word():
         assert reported("model")[key] == before[key]
 
 
+def test_only_an_ended_run_with_an_evaluation_of_its_latest_start_is_promoted():
+    require = ["report", "--require=eval/loss<1e9", "model"]
+    run_to_its_end(f"""
+        from tfhooks.cli import main
+        plain().train(input_fn, steps=2).evaluate(input_fn, steps=1)
+        assert main({require}) == 1
+        plain().train(input_fn, steps=2)""")
+    codes = [main(require)]
+    for max_steps in (4, 6):  # The first finds nothing left to train.
+        run_to_its_end(f"plain().train(input_fn, max_steps={max_steps})")
+        codes.append(main(require))
+    assert codes == [0, 0, 1]
+
+
 def test_an_ops_error_is_given_by_its_cause():
     check = "loss = tf.check_numerics(loss / 0, 'The loss overflowed')"
     run_to_its_end("plain().train(input_fn, steps=2)", model=check, raises=tf.errors.OpError)

@@ -176,7 +176,7 @@ class RunFile(Writer):
             self._facts.update(command=safe_command(sys.argv), params={}, where={}, layers={})
             self._facts.update(flops_per_step=None, started_at=time.time())
         if earlier is not None:
-            kept = ["model", *(CHIEFS_FIELDS if self._is_chief else ())]
+            kept = ["model", *(["started_at", *CHIEFS_FIELDS] if self._is_chief else ())]
             self._facts.update({name: earlier.get(name) for name in kept})
             self._before, self.step = spent_in(earlier), earlier["step"]
             self._own_steps_before = earlier.get("own_steps", earlier["steps"])

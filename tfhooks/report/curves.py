@@ -49,6 +49,10 @@ class Curves(Mapping[str, Curve]):
     def times(self) -> Curve:
         return _joined([(table, _TIME) for table in self._tables])
 
+    def time_of(self, name: str) -> float:
+        """When the last value of this name's curve was recorded."""
+        return float(_joined([(table, _TIME) for table, _ in self._columns[name]]).numbers[-1])
+
     def __getitem__(self, name: str) -> Curve:
         return _joined(self._columns[name])
 

@@ -72,7 +72,7 @@ CHIEFS_FIELDS: Checks = {
     "flops_per_step": _none_or(is_finite),
     "layers": _dict_of(lambda v: _dict_of(is_finite)(v) and {"parameters", "flops"} <= set(v)),
 }
-RUN_FIELDS: Checks = {**CHIEFS_FIELDS, **_FIRST_FIELDS, **LATER_FIELDS}
+RUN_FIELDS: Checks = {**CHIEFS_FIELDS, **_FIRST_FIELDS, **LATER_FIELDS, "started_at": is_finite}
 
 
 def task_file(task: str) -> str:
