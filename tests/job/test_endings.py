@@ -21,6 +21,7 @@ pytestmark = pytest.mark.any_control_flow
 
 FORMATS = Path(__file__).parents[1] / "formats"
 WAIT = "def wait():\n    open('waiting', 'w').close()\n    time.sleep(150)\n"
+KILL = "os.kill(os.getpid(), 9)"
 INSTRUMENTED = """
 import tfhooks
 tfhooks.compat.enable_estimator()
@@ -119,6 +120,37 @@ def test_an_error_leaks_no_secret(monkeypatch):
     assert ending() == ("failed", "OSError: No *** for ***, ***, token ***")
 
 
+@pytest.mark.parametrize("place", ["hooks.append(After(1, fail))", "fail()"])
+def test_an_error_leaks_no_secret_from_inside_a_setting(place, monkeypatch):
+    monkeypatch.setattr("tfhooks.core.secrets._secrets_in_params", set())
+    lines = """
+        import argparse
+        def fail():
+            raise OSError("Refused alpha, bravo, delta, gamma, omega and sigma for admin")
+        os.makedirs("model")
+        params = {"password": "alpha", "db": {"user": "admin", "token": "bravo"},
+                  "hparams": argparse.Namespace(api_keys=["delta"]), "url": "sql://me:gamma@db"}
+        tf.estimator.Estimator(model_fn, "model", params=params).train(input_fn, steps=2)"""
+    with pytest.raises(OSError, match="alpha"):
+        main(["run", write_script(lines, place), "--with=pwd=omega,a=1", '{"secret": "sigma"}'])
+    assert ending()[1] == "OSError: Refused ***, ***, ***, ***, *** and *** for admin"
+
+
+def test_an_error_code_counts_after_patience_but_not_after_ctrl_c():
+    lines = "plain().train(input_fn, max_steps=50).evaluate(input_fn, steps=1); sys.exit(1)"
+    run_to_its_end(lines, "--best=loss:max", "--patience=1", "--eval-every=2", raises=SystemExit)
+    assert ending() == ("failed", "The process exited with code 1.")
+    lines = """
+        def interrupt():
+            raise KeyboardInterrupt
+        try:
+            plain().train(input_fn, [After(1, interrupt)], steps=2)
+        except KeyboardInterrupt:
+            sys.exit(130)"""
+    run_to_its_end(lines, raises=SystemExit)
+    assert ending() == ("stopped", None)
+
+
 def test_patience_stops_a_run_and_it_stays_stopped():
     lines = "plain().train(input_fn, max_steps=50).evaluate(input_fn, steps=1)"
     for _ in range(2):
@@ -154,6 +186,16 @@ def test_an_error_that_ends_an_instrumented_program_between_sessions_counts():
     lines = "plain().train(input_fn, steps=2); sys.last_value = KeyError('label')"
     Python(write_script(INSTRUMENTED + lines)).finish()
     assert ending() == ("failed", "KeyError: 'label'")
+
+
+@pytest.mark.parametrize(
+    ("steps", "last_line", "expected"),
+    [(2, KILL, "lost"), (4, KILL, "finished"), (2, "", "finished")],
+)
+def test_an_instrumented_model_is_not_finished_before_its_total_steps(steps, last_line, expected):
+    lines = INSTRUMENTED.replace("every_n_steps=2", "total_steps=4")
+    Python(write_script(f"{lines}plain().train(input_fn, steps={steps}); {last_line}")).finish()
+    assert ending() == (expected, None)
 
 
 OWN_HANDLER = "import signal; signal.signal(15, lambda *_: sys.exit(143))\n"

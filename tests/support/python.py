@@ -64,6 +64,7 @@ def _main(arguments, cwd, environment, outputs):
     os.environ.clear()
     os.environ.update(environment)
     warnings.simplefilter("ignore")
+    multiprocessing.current_process().name = "MainProcess"
     first, *rest = arguments
     sys.argv = rest if first in ("-m", "-c") else arguments
     sys.path.insert(0, cwd if first in ("-m", "-c") else os.path.dirname(os.path.abspath(first)))

@@ -86,6 +86,11 @@ def model_dir_moved(estimator: Any, model_dir: str) -> ContextManager[Any]:
     return patched((estimator, "_model_dir", model_dir), (estimator, "_config", config))
 
 
+def params_of(estimator: Any) -> Any:
+    """`Estimator.params` would make a deep copy, and they may hold an embedding table."""
+    return getattr(estimator, "_params", {})
+
+
 def is_tpu_estimator(estimator: Any) -> bool:
     """Not by its class: some projects, such as MLPerf's, train with their own copy of that."""
     return hasattr(getattr(estimator, "_ctx", None), "_use_tpu")

@@ -5,16 +5,18 @@ A value is kept only if it is known to be harmless. Everything else is hidden.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
-from typing import Any, Iterable, Mapping
+from typing import Any, Iterable, Iterator, Mapping
 
 HIDDEN = "***"
 
 _LONGEST_VALUE = 1000  # No pattern sees more text than this, so a long value costs no time.
 _LONGEST_WORD, _LONGEST_PIECE, _MOST_PARTS = 32, 20, 4
 _SHORTEST_SECRET, _MOST_WORDS = 4, 60
+_MOST_SETTINGS = 10_000  # Params may also hold data, such as a vocabulary.
 _PUNCTUATION = "\"'`()[]{}<>,.:;!?="
 
 _SECRET_NAME = re.compile(
@@ -27,6 +29,10 @@ _NUMBER = re.compile(r"[-+]?(\d{1,15}(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE
 _ROOT = re.compile(r"(gs|s3|hdfs|file|ram)://|[A-Za-z]:[\\/]|(~|\.\.?)?/")
 _PATH = re.compile(r"[\w.*/\\-]*")
 _PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
+_SETTING = re.compile(r"""([\w.-]+)["']?\s*[=:]\s*["']?(?=([^\s,;&"'})]+))""")
+_PASSWORD_IN_URL = re.compile(r"://[^:/@]*:([^/]+)@")
+
+_secrets_in_params: set[str] = set()
 
 
 def safe_command(arguments: Iterable[str]) -> list[str]:
@@ -60,6 +66,12 @@ def safe_params(params: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def note_secrets_in(params: object) -> None:
+    """Has `safe_message` hide them for the rest of the process."""
+    with contextlib.suppress(Exception):  # Any object of the script's may be among them.
+        _secrets_in_params.update(_secrets_in(params))
+
+
 def safe_message(message: str) -> str:
     """A line of an error with only its harmless words. A secret's name hides all that follows it.
 
@@ -69,7 +81,7 @@ def safe_message(message: str) -> str:
     given = [word.rpartition("=")[2] for word in sys.argv]
     secrets = [v for v, safe in zip(given, safe_command(sys.argv)) if safe.endswith(HIDDEN)]
     variables = {name: v for name, v in os.environ.items() if name not in ("PWD", "OLDPWD")}
-    secrets += [value for name, value in variables.items() if _looks_secret(name)]
+    secrets += [*_secrets_in(variables), *_secrets_in(sys.argv), *_secrets_in_params]
     for secret in sorted(secrets, key=len, reverse=True):
         message = message.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_SECRET else message
     kept, words = [], message[:_LONGEST_VALUE].split()[:_MOST_WORDS]
@@ -79,6 +91,27 @@ def safe_message(message: str) -> str:
         if _looks_secret(bare) and position < len(words):
             return " ".join([*kept, HIDDEN])
     return " ".join(kept)
+
+
+def _secrets_in(settings: object) -> Iterator[str]:
+    """The values with a secret's name, also in a text, a dict, a list or an object like HParams.
+
+    >>> list(_secrets_in({"db": ["sql://me:abc@db", "user=me,pwd=xyz"], "pin": 1234}))
+    ['1234', 'abc', 'xyz']
+    """
+    queue: list[tuple[str, Any]] = [("", settings)]
+    for name, value in queue:
+        if isinstance(value, (str, int)) and not isinstance(value, bool):
+            text = str(value)
+            yield from [text] * _looks_secret(name)
+            yield from _PASSWORD_IN_URL.findall(text[:_LONGEST_VALUE])
+            pairs = _SETTING.findall(text[:_LONGEST_VALUE])
+            yield from (each for key, each in pairs if _looks_secret(key))
+            continue
+        parts = value if isinstance(value, (dict, list, tuple)) else getattr(value, "__dict__", {})
+        if len(queue) + len(parts) <= _MOST_SETTINGS:
+            named = parts.items() if isinstance(parts, dict) else enumerate(parts)
+            queue += [(name if _looks_secret(name) else str(key), each) for key, each in named]
 
 
 def _safe(name: str, value: str) -> str:

@@ -108,6 +108,7 @@ class RunBudgetHook(TimeBudgetHook):
         super().__init__(
             metrics=metrics, writers=without_console(options.writers), **options.cadence
         )
+        self._options = options
 
     def begin(self) -> None:
         current_job().shared(keep_status)
@@ -128,7 +129,7 @@ class RunBudgetHook(TimeBudgetHook):
 
     def _start(self, session: tf.Session) -> None:
         super()._start(session)
-        self._run.step = self._first_step
+        self._run.step, self._run.total_steps = self._first_step, self._options.total_steps or 0
         if self._run.rounds == 1:  # So that `tfhooks report` finds a job that has only begun.
             self._run.take_reading()
             self._run.flush()

@@ -71,7 +71,7 @@ def instrument(
         tokens: A feature whose non-zero entries are tokens, for `tokens_per_sec` and `padding`.
         device: A name such as "v3-8", or its peak FLOP/s, for `flops_per_sec` and `mfu`.
         steps_per_epoch: For `epoch` and each epoch's time.
-        total_steps: Where a job that trains in rounds ends, for `eta_secs` and the bar.
+        total_steps: Where a job that trains in rounds ends, for `eta_secs`, the bar and its status.
         save_on_sigterm: On SIGTERM, end the step or loop and save before ending by that signal.
         ignore: The kinds of finding not to look for.
         rules: Subclasses of `Rule`, for kinds of finding of your own.

@@ -1,7 +1,8 @@
 """Keeps each model's status true, from its first session to the end of the process.
 
 Under `tfhooks run` a model is running until the script ends or goes on to another model. Elsewhere
-nobody says when that is, so the end of each training session counts as the model's.
+nobody says when that is, so the end of each training session counts as the model's, unless
+`total_steps` says that more will follow.
 """
 
 from __future__ import annotations
@@ -9,16 +10,19 @@ from __future__ import annotations
 import atexit
 import contextlib
 import math
+import multiprocessing
 import sys
-from typing import TYPE_CHECKING, Iterator
+from typing import TYPE_CHECKING, Any, Iterator
 
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.calls import TRAIN
+from tfhooks.compat.estimator import params_of
 from tfhooks.core.budget import OTHER
 from tfhooks.core.cluster import is_evaluator
 from tfhooks.core.locks import in_forked_children
 from tfhooks.core.outcome import Outcome, outcome_of
+from tfhooks.core.secrets import note_secrets_in
 from tfhooks.job.events import Event
 from tfhooks.job.training import Training, all_trainings
 
@@ -45,9 +49,10 @@ def await_the_script() -> None:
     _Process.awaits_the_script = True
 
 
-def turn_to(training: Training) -> None:
+def turn_to(training: Training, estimator: Any) -> None:
     """The process goes on with this model, so it is done with those that have no open session."""
     _Process.current = training
+    note_secrets_in(params_of(estimator))
     for other in all_trainings():
         if other is not training and other.run.status.is_running and not other.run.is_training:
             other.run.end()
@@ -56,7 +61,7 @@ def turn_to(training: Training) -> None:
 def follow_session(job: Job) -> None:
     training = job.training
     if job.mode == TRAIN or is_evaluator():
-        turn_to(training)
+        turn_to(training, job.estimator)
         training.run.begin_round(job) if job.mode == TRAIN else training.run.begin()
         job.events.subscribe(Event.CREATED, lambda _: training.run.note_session())
     if not training.run.is_training:
@@ -76,7 +81,9 @@ def _stored_afterwards(job: Job) -> Iterator[None]:
         run.status.note_stop()
     if trains and error is not handled and not isinstance(error, END_OF_INPUT):
         run.status.note(error)
-    run.end() if trains and not _Process.awaits_the_script else run.flush()
+    has_steps_left = run.status.is_well and run.step < run.total_steps
+    goes_on = _Process.awaits_the_script or (has_steps_left and _exit_tells_the_ending())
+    run.end() if trains and not goes_on else run.flush()
     run.is_training = False
 
 
@@ -103,6 +110,11 @@ def script_has_ended(error: BaseException | None) -> None:
 
 @atexit.register
 def _at_exit() -> None:
-    """Python keeps an error that nothing caught. A prompt or a notebook goes on after one."""
+    """Python keeps an error that nothing caught."""
+    script_has_ended(getattr(sys, "last_value", None) if _exit_tells_the_ending() else None)
+
+
+def _exit_tells_the_ending() -> bool:
+    """A prompt or a notebook goes on after an error, and a pool's worker skips `atexit`."""
     is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
-    script_has_ended(None if is_interactive else getattr(sys, "last_value", None))
+    return not is_interactive and multiprocessing.current_process().name == "MainProcess"

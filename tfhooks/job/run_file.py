@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Hashable, Mapping
 import tensorflow.compat.v1 as tf
 
 import tfhooks
-from tfhooks.compat.estimator import is_simulating
+from tfhooks.compat.estimator import is_simulating, params_of
 from tfhooks.compat.modern import tensorflow_version
 from tfhooks.core.budget import TimeBudget, by_hook, by_part
 from tfhooks.core.cluster import count_tasks, is_chief, this_task
@@ -62,13 +62,14 @@ class RunFile(Writer):
         recorded: The budget's reading at its last record.
         stopwatch: What `ThroughputHook` carries from one round to the next.
         examples: Those of one pass of the train op in this process, if they were counted.
+        total_steps: Where the user has said that the last round ends, or else 0.
     """
 
     def __init__(self, model_dir: str | None, budget: TimeBudget, resume: ResumeFile) -> None:
         self._model_dir, self._budget, self._resume = model_dir or "", budget, resume
         self.findings, self.status = Findings(), Status()
         self.pace = Pace(budget.read)
-        self.rounds = self.step = self.passes = self._own_steps_before = 0
+        self.rounds = self.step = self.total_steps = self.passes = self._own_steps_before = 0
         self.is_training = self._has_news = self._has_had_a_session = False
         self._before = self.spent = Spent({})
         self.recorded: dict[str, float] = {}
@@ -100,7 +101,7 @@ class RunFile(Writer):
         self._open()
         if self.rounds == 1 and job.rank.is_chief:
             self._peers, self._graph = job.peers, tf.get_default_graph()
-            params = job.estimator.params if job.estimator else {}
+            params = params_of(job.estimator)
             self._facts.update(
                 command=safe_command(sys.argv),
                 params=safe_params(params if isinstance(params, Mapping) else {}),

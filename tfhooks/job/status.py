@@ -11,7 +11,7 @@ class Status:
     """A stop or an error is noted as it happens, and shows once the work is over.
 
     Attributes:
-        was_signalled: Whether a script's own handler has had a SIGTERM since the work began.
+        was_signalled: Whether there has been a SIGTERM or a Ctrl-C since the work began.
     """
 
     def __init__(self) -> None:
@@ -22,16 +22,21 @@ class Status:
         """A new start makes up for an earlier stop or error."""
         self.is_running, self.was_signalled, self._ending = True, False, FINISHED
 
+    @property
+    def is_well(self) -> bool:
+        return self._ending == FINISHED
+
     def note_stop(self) -> None:
         self._ending = STOPPED
 
     def note(self, error: BaseException | None) -> None:
-        """An exit or a signal does not hide the stop or the error that came before it."""
+        """An exit code does not hide the signal or the error that led to it."""
         outcome = outcome_of(error)
-        if not isinstance(error, Exception) and self._ending != FINISHED:
+        has_cause = self._ending == FAILED or (self._ending == STOPPED and self.was_signalled)
+        if has_cause and not isinstance(error, Exception):
             return
         if outcome is Outcome.KILLED:
-            self._ending = STOPPED
+            self._ending, self.was_signalled = STOPPED, True
         elif outcome is Outcome.FAILED and error is not None:
             self._ending, self._error = FAILED, _described(error)
 

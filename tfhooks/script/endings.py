@@ -56,5 +56,5 @@ class Endings:
             self._hears_sigterm = True
             self._stack.enter_context(runs_ended_on_sigterm())
         training = training_in(estimator.model_dir)
-        turn_to(training)
+        turn_to(training, estimator)
         return training
