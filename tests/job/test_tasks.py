@@ -126,9 +126,13 @@ def test_the_chief_logs_a_straggler_and_the_report_has_it_once(flags, lines, run
     assert [each["part"] for each in reported("model")["findings"]] == ["hooks"] * lines
 
 
-@pytest.mark.parametrize(("last_step", "code"), [(2, 0), (4, 1)])
-def test_an_old_result_of_an_evaluator_that_was_lost_meets_no_requirement(last_step, code):
+@pytest.mark.parametrize(
+    ("status", "last_step", "code"),
+    [("lost", 2, 0), ("lost", 4, 1), ("stopped", 4, 1), ("finished", 4, 0)],
+)
+def test_an_old_result_of_an_unfinished_evaluator_meets_no_requirement(status, last_step, code):
     evaluator = {**json.loads((FORMATS / "task_1.json").read_text()), "task": "evaluator:0"}
+    evaluator["status"] = status
     os.makedirs("model/tfhooks/tasks")
     shutil.copy(FORMATS / "run_1.json", "model/tfhooks/run.json")
     Path("model/tfhooks/tasks/evaluator-0.json").write_text(json.dumps(evaluator))

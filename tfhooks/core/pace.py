@@ -52,12 +52,8 @@ class Pace:
         self._own_secs += own_secs or 0.0
         if now - self._began_at < min(max(self._age / _SPANS, _SHORTEST_SECS), _LONGEST_SECS):
             return
-        began_at, before, runs, own_total = (
-            self._began_at,
-            self._reading,
-            self._runs,
-            self._own_secs,
-        )
+        began_at, before = self._began_at, self._reading
+        runs, own_total = self._runs, self._own_secs
         self._begin_span(now)
         secs = {part: max(self._reading[part] - before[part], 0.0) / runs for part in before}
         whole = sum(secs[part] for part in STEP_PARTS)

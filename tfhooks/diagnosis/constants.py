@@ -55,8 +55,8 @@ class LargeConstant(Rule):
         purpose = f", to initialize {listed(variables)}" if variables else ""
         if variables:
             fix = (
-                "Initialize with zeros, and call variable.load(array, session) in the init_fn of "
-                "the spec's Scaffold."
+                "Initialize with tf.zeros_initializer(), and call variable.load(array, session) "
+                "in the init_fn of the spec's Scaffold."
             )
         elif any("Dataset" in op.type and "Map" not in op.type for op in users):
             fix = "Read the data from files, or with Dataset.from_generator."

@@ -62,7 +62,10 @@ def follow_session(job: Job) -> None:
     training = job.training
     if job.mode == TRAIN or is_evaluator():
         turn_to(training, job.estimator)
-        training.run.begin_round(job) if job.mode == TRAIN else training.run.begin()
+        if job.mode == TRAIN:
+            training.run.begin_round(job)
+        else:
+            training.run.begin()
         job.events.subscribe(Event.CREATED, lambda _: training.run.note_session())
     if not training.run.is_training:
         job.events.during(_stored_afterwards(job))
@@ -83,7 +86,10 @@ def _stored_afterwards(job: Job) -> Iterator[None]:
         run.status.note(error)
     has_steps_left = run.status.is_well and run.step < run.total_steps
     goes_on = _Process.awaits_the_script or (has_steps_left and _exit_tells_the_ending())
-    run.end() if trains and not goes_on else run.flush()
+    if trains and not goes_on:
+        run.end()
+    else:
+        run.flush()
     run.is_training = False
 
 

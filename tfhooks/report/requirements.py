@@ -12,7 +12,7 @@ import numpy as np
 
 from tfhooks.core.records import EVAL_PREFIX
 from tfhooks.report.runs import Run
-from tfhooks.report.status import FAILED, LOST, RUNNING
+from tfhooks.report.status import FAILED, FINISHED, LOST, RUNNING
 
 _TESTS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
 _FORM = re.compile(
@@ -91,8 +91,9 @@ class Requirement(NamedTuple):
         if not self.key.startswith(EVAL_PREFIX) or step >= run.step:
             return None
         for task in run.tasks:
-            if task["task"].startswith("evaluator:") and task["status"] in _MISHAPS:
-                return f"The evaluator {_MISHAPS[task['status']]} after step {step:,}."
+            if task["task"].startswith("evaluator:") and task["status"] != FINISHED:
+                mishap = _MISHAPS.get(task["status"], "was stopped")
+                return f"The evaluator {mishap} after step {step:,} of {run.step:,}."
         if run.series.time_of(self.key) < run.info.get("started_at", -math.inf):
             return f"It is from step {step:,}, before the start that trained on to {run.step:,}."
         return None
