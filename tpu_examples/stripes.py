@@ -43,6 +43,8 @@ def model_fn(features: tf.Tensor, labels: tf.Tensor, mode: str, params: Any) -> 
     with tf.variable_scope("logits"):
         logits = tf.reduce_mean(hidden, [1, 2]) @ weights("kernel", [FLAGS.channels, CLASSES])
     loss = tf.losses.sparse_softmax_cross_entropy(labels, logits)
+    if mode != tf.estimator.ModeKeys.TRAIN:  # A TPU's loop may run any update that is built in it.
+        return tf.estimator.tpu.TPUEstimatorSpec(mode, loss=loss)
     optimizer = tf.train.GradientDescentOptimizer(0.01)
     if FLAGS.use_tpu:
         optimizer = tf.tpu.CrossShardOptimizer(optimizer)

@@ -33,13 +33,24 @@ class Place(NamedTuple):
 
 def shortened(path: str) -> str:
     """A path as it is shown: relative, if it is below the working directory."""
-    relative = os.path.relpath(path) if os.path.isabs(path) else path
+    try:
+        relative = os.path.relpath(path) if os.path.isabs(path) else path
+    except (OSError, ValueError):  # That directory has been deleted, or is on another drive.
+        return path
     return path if relative.startswith(os.pardir) else relative
+
+
+def _absolute(file: str) -> str:
+    """Before Python 3.9 a script's path stays as it was typed, and the script may call `chdir`."""
+    if os.path.isabs(file) or file != getattr(sys.modules["__main__"], "__file__", None):
+        return os.path.abspath(file)
+    beside = (os.path.join(folder, os.path.basename(file)) for folder in sys.path)
+    return os.path.abspath(next(filter(os.path.isfile, [file, *beside]), file))
 
 
 def is_users_file(file: str) -> bool:
     """Whether this is a file of code that is not TensorFlow's, Python's or ours."""
-    file = os.path.abspath(file)
+    file = _absolute(file)
     is_python = os.path.dirname(file) == os.path.dirname(os.__file__)
     return (
         not is_python and not file.startswith(_folders(len(sys.modules))) and os.path.isfile(file)
@@ -56,7 +67,7 @@ def place_in(frames: Iterable[Any]) -> Place | None:
     """The innermost frame of a stack that is the user's."""
     for frame in reversed(list(frames)):
         if is_users_file(frame[0]):
-            return Place(os.path.abspath(frame[0]), frame[1])
+            return Place(_absolute(frame[0]), frame[1])
     return None
 
 

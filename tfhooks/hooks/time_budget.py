@@ -111,10 +111,10 @@ class TimeBudgetHook(ReportingHook):
         rows = super().before_run(run_context)
         if self._evaluating:
             return rows
+        if self._infeed is not None:
+            self._infeed.settle()
         # The record waits until now, because a step's checkpoint and hooks belong to its window.
         if self._is_due:
-            if self._infeed is not None:
-                self._infeed.settle()
             self._record()
         looks = self._looks.due(0, time.monotonic())
         if looks:
