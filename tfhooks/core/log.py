@@ -75,10 +75,10 @@ class Once:
     def __init__(self) -> None:
         self._seen: set[str] = set()
 
-    def warn(self, message: str, *, topic: str | None = None) -> None:
+    def warn(self, message: str, *, topic: str | None = None, repeat: bool = True) -> None:
         """Messages that differ count as one if they have the same `topic`."""
         if self._is_new(topic or message):
-            logger.warning("%s", message)
+            (logger if repeat else unrepeated).warning("%s", message)
 
     def tell(self, message: str) -> None:
         if self._is_new(message):

@@ -182,4 +182,4 @@ class TimeBudgetHook(ReportingHook):
             return  # That has said it already, with the line.
         self._remedies.renew()
         message = warning(part, spent._replace(remedies=job.budget.remedies))
-        job.once.warn(message, topic=f"time/{part}")
+        job.once.warn(message, topic=f"time/{part}", repeat=False)  # The verdict is more current.
