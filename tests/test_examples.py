@@ -1,9 +1,13 @@
+import os
+import signal
+import sys
 from pathlib import Path
 
 import pytest
 
 import tfhooks
-from tests.support.python import run_python
+from tests.support.jobs import wait_until
+from tests.support.python import Python, run_python
 
 pytestmark = pytest.mark.any_control_flow
 
@@ -39,3 +43,43 @@ def test_the_clusters_example_script_also_runs_in_one_process(tmp_path):
     flags = [f"--model_dir={tmp_path}", "--train_steps=20"]
     run_python("-m", "tfhooks", "run", "--best", "loss", EXAMPLES / "ratings.py", *flags)
     assert (tmp_path / "export" / "best" / "model.ckpt-20.index").exists()
+
+
+# In place of a task, it notes its process and then outlasts every signal but SIGKILL.
+STUBBORN_TASK = """
+import json, os, pathlib, signal, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+role = "{type}-{index}".format(**json.loads(os.environ["TF_CONFIG"])["task"])
+pathlib.Path("checkpoint").touch()
+os.symlink(str(os.getpid()), role + ".pid")
+time.sleep(200)
+"""
+
+
+@pytest.mark.parametrize(
+    ("target", "number", "status"),
+    [
+        ("launcher", signal.SIGINT, 130),
+        ("launcher", signal.SIGTERM, 143),
+        ("ps-0", signal.SIGKILL, 1),
+        ("worker-1", signal.SIGKILL, 1),
+    ],
+)
+def test_the_clusters_launcher_leaves_no_process_behind(tmp_path, target, number, status):
+    command = [sys.executable, "-c", STUBBORN_TASK]
+    code = (
+        f"import sys; sys.path.append({str(EXAMPLES)!r}); import cluster; "
+        f"cluster.RUN, cluster.GRACE_SECS = {command!r}, 0.2; "
+        "sys.argv = ['cluster.py', '--model_dir=.']; cluster.main()"
+    )
+    with Python("-c", code, cwd=tmp_path) as launcher:
+        wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == 5, secs=150)
+        tasks = {path.stem: int(os.readlink(path)) for path in tmp_path.glob("*.pid")}
+        if target == "launcher":
+            launcher.send_signal(number)
+        else:
+            os.kill(tasks[target], number)
+        assert launcher.finish().returncode == status
+    for task in tasks.values():
+        with pytest.raises(ProcessLookupError):
+            os.kill(task, 0)

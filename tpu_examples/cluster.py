@@ -10,16 +10,19 @@ import argparse
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Callable
 
 TFHOOKS = [sys.executable, "-m", "tfhooks"]
 RUN = [*TFHOOKS, "run", "--best", "loss", "--patience", "2", "--every", "1000"]
 SCRIPT = str(Path(__file__).with_name("ratings.py"))
+GRACE_SECS = 10.0
 
 
 def free_addresses(count: int) -> list[str]:
@@ -30,6 +33,20 @@ def free_addresses(count: int) -> list[str]:
         return [f"localhost:{probe.getsockname()[1]}" for probe in probes]
 
 
+def end_all(tasks: list[subprocess.Popen[bytes]]) -> None:
+    """SIGTERM lets a task write its last records. One that is still there afterwards is killed."""
+    deadline = time.monotonic() + GRACE_SECS
+    try:
+        for task in tasks:
+            task.terminate()
+        while any(task.poll() is None for task in tasks) and time.monotonic() < deadline:
+            time.sleep(0.1)
+    finally:
+        for task in tasks:
+            task.kill()
+            task.wait()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model_dir", type=Path, help="each task's output is kept there too")
@@ -37,33 +54,38 @@ def main() -> int:
     folder.mkdir(parents=True, exist_ok=True)
     chief, server, *workers = free_addresses(4)
     cluster = {"chief": [chief], "ps": [server], "worker": workers}
+    tasks: list[subprocess.Popen[bytes]] = []
 
-    with contextlib.ExitStack() as stack:
+    def start(role: str, index: int = 0, *flags: str) -> None:
+        config = json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})
+        command = [*RUN, SCRIPT, f"--model_dir={folder}", *flags]
+        environment = {**os.environ, "TF_CONFIG": config}
+        with open(folder / f"{role}-{index}.log", "a") as log:
+            tasks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
 
-        def start(role: str, index: int = 0, *flags: str) -> subprocess.Popen[bytes]:
-            config = json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})
-            log = stack.enter_context(open(folder / f"{role}-{index}.log", "a"))
-            command = [*RUN, SCRIPT, f"--model_dir={folder}", *flags]
-            environment = {**os.environ, "TF_CONFIG": config}
-            task = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-            stack.enter_context(task)
-            stack.callback(task.terminate)  # A parameter server never ends by itself.
-            return task
-
-        print(f"Training in {folder}, where each task has a .log file.", flush=True)
-        start("ps")
-        tasks = [start("chief"), start("evaluator")]
-        # A worker that comes before the chief's variables sleeps for 30 seconds.
-        while not (folder / "checkpoint").exists() and tasks[0].poll() is None:
-            time.sleep(0.1)
-        tasks += [start("worker", 0), start("worker", 1, "--delay=0.05")]
+    def wait_until(condition: Callable[[], bool]) -> None:
         while True:
-            codes = [task.poll() for task in tasks]
-            if any(codes):
+            is_met = condition()
+            if any(task.poll() for task in tasks):  # The others would wait for it for ever.
                 sys.exit(f"A task has failed. See the .log files in {folder}.")
-            if None not in codes:
-                break
+            if is_met:
+                return
             time.sleep(0.1)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    print(f"Training in {folder}, where each task has a .log file.", flush=True)
+    try:
+        for role in ("ps", "chief", "evaluator"):
+            start(role)
+        # A worker that comes before the chief's variables sleeps for 30 seconds.
+        wait_until((folder / "checkpoint").exists)
+        start("worker", 0)
+        start("worker", 1, "--delay=0.05")
+        # The parameter server never ends by itself.
+        wait_until(lambda: all(task.poll() is not None for task in tasks[1:]))
+    finally:
+        end_all(tasks)
     return subprocess.call([*TFHOOKS, "report", str(folder)])
 
 
