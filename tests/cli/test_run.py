@@ -71,6 +71,12 @@ def test_the_scripts_exit_passes_through(code, lines, log):
     assert log == lines
 
 
+def test_a_script_that_only_evaluates_is_not_told_that_nothing_was_reported(log):
+    assert run("", "plain().evaluate(input_fn, steps=1)") == 0
+    assert any("eval/loss" in line for line in log)
+    assert NEVER_TRAINED not in log
+
+
 WAYS = {
     "subclass": """
         class Mine(tf.estimator.Estimator):

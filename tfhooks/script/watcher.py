@@ -69,7 +69,8 @@ class Watcher:
         self._tracing = _Tracing(arguments)
         self._control = _control(arguments)
         self._sessions = Sessions(self._hooks_for_a_session)
-        self._once, self._why_untrained = Once(), NEVER_TRAINED
+        self._once, self._has_used_a_model = Once(), False
+        self._why_idle: str | None = None
         self._options = Options(
             [ConsoleWriter()],
             every_n_steps=arguments.every,
@@ -89,12 +90,14 @@ class Watcher:
 
     @property
     def why_untrained(self) -> str | None:
-        """None if the script has trained, was told that patience ran out, or only evaluates."""
+        """None if the script has trained, was told that patience ran out, or only uses a model."""
         if self._trainings() or self._control.has_stopped or is_evaluator():
             return None
-        if self._sessions.why_unwatched and self._why_untrained == NEVER_TRAINED:
+        if self._why_idle:
+            return self._why_idle
+        if self._sessions.why_unwatched:
             return f"The MonitoredTrainingSession was not watched. {self._sessions.why_unwatched}"
-        return self._why_untrained
+        return None if self._has_used_a_model else NEVER_TRAINED
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -145,7 +148,7 @@ class Watcher:
             )
         step = checkpoint_step(estimator) if given["max_steps"] else 0
         if step and step >= given["max_steps"]:
-            self._why_untrained = (
+            self._why_idle = (
                 f'train() did nothing, because "{estimator.model_dir}" already has a checkpoint of '
                 f"step {step}, and max_steps is {given['max_steps']}. Raise max_steps to train on, "
                 "or use a new model_dir to start again."
@@ -159,12 +162,14 @@ class Watcher:
             return call.proceed(hooks=[_RecordsOnSigterm(), *hooks])
 
     def evaluate(self, call: Call) -> Any:
+        self._has_used_a_model = True
         self._make_plugins()
         with self._instrumented(call.estimator, []):
             return call.proceed()
 
     def predict(self, call: Call) -> Iterator[Any]:
         """The graph is built for the first prediction. The script may train while it reads more."""
+        self._has_used_a_model = True
         with self._instrumented(call.estimator, []):
             predictions = iter(call.proceed())
             first = list(itertools.islice(predictions, 1))
