@@ -104,15 +104,65 @@ def test_a_step_inside_a_conditional_is_followed(capsys):
     assert logged("model", "loss") == mean_losses(6, [2, 4, 6])
 
 
-def test_a_run_that_feeds_the_gradients_takes_no_batch_for_us(capsys, log):
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "session.run(train_op, {gradient: session.run(gradient)})",
+        "feeds[gradient] = session.run(gradient); session.run(train_op); feeds.clear()",
+    ],
+)
+def test_a_run_that_feeds_the_gradients_takes_no_batch_for_us(capsys, log, loop):
     graph = """
         gradients = optimizer.compute_gradients(loss)
         train_op = optimizer.apply_gradients(gradients, step)
-        [(gradient, _)] = gradients"""
-    run_as_under_python(
-        capsys, write(graph, "session.run(train_op, {gradient: session.run(gradient)})")
-    )
-    assert any("are not reported" in line for line in log)
+        [(gradient, _)], feeds = gradients, {}
+        hooks.append(tf.train.FeedFnHook(feeds.copy))"""
+    run_as_under_python(capsys, write(graph, loop))
+    assert any("is not reported if its feeds" in line for line in log)
+
+
+def test_a_run_that_feeds_a_state_as_an_rnn_does_is_reported(capsys):
+    graph = """
+        state = tf.zeros_like(errors, optimize=False)
+        train_op = optimizer.minimize(tf.reduce_mean(tf.square(errors + state)), step)"""
+    run_as_under_python(capsys, write(graph, "session.run(train_op, {state: [0] * BATCH})"))
+    assert logged("model", "loss") == mean_losses(6, [2, 4, 6])
+
+
+def test_the_learning_rate_is_that_of_the_windows_last_step(capsys):
+    graph = """
+        rate = 0.01 / tf.cast(step + 1, tf.float32)
+        train_op = tf.train.GradientDescentOptimizer(rate).minimize(loss, step)"""
+    run_as_under_python(capsys, write(graph))
+    assert logged("model", "learning_rate") == pytest.approx({n: 0.01 / n for n in (2, 4, 6)})
+
+
+def test_a_random_op_that_a_hook_makes_keeps_its_seed(capsys):
+    graph = f"""
+        tf.set_random_seed(1)
+        {MINIMIZE}
+
+        class Noise(tf.train.SessionRunHook):
+            def begin(self):
+                self.op = weights.assign_add(tf.random_normal([5]))
+
+            def after_run(self, context, values):
+                context.session.run(self.op)
+
+        hooks.append(Noise())"""
+    run_as_under_python(capsys, write(graph))
+
+
+def test_a_scalar_draws_no_random_number_that_another_train_op_would_get(capsys):
+    graph = """
+        other = tf.add(loss, tf.reduce_sum(weights * tf.random_normal([5], seed=1)), name="other")
+        train_op, second_op = optimizer.minimize(loss, step), optimizer.minimize(other{})"""
+    loop = "session.run(train_op); session.run(second_op)"
+    run_as_under_python(capsys, write(graph.format(", step"), loop), "--scalar", "other=other")
+    assert logged("model", "other")
+
+    assert main(["run", "--scalar", "other=other", write(graph.format(""), loop)]) == 2
+    assert "needs the op RandomStandardNormal" in capsys.readouterr().err
 
 
 def test_a_scalar_that_needs_a_feed_of_its_own_is_refused_before_step_1(capsys):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -35,11 +35,30 @@ inside_function = ops.inside_function
 TUNES_INPUT = hasattr(tf.data.experimental.OptimizationOptions, "inject_prefetch")
 # Whether the functions of a tf.data input run on the threads that the session's own ops need.
 INPUT_SHARES_THREADS = tf.__version__.startswith("1.")
+_MOST_ADDED_OPS = 10**9
 
 
 def ops_are_deterministic() -> bool:
     """Whether op determinism is on, by a call or by TF_DETERMINISTIC_OPS. 1.15 has no such mode."""
     return getattr(config, "is_op_determinism_enabled", lambda: False)()
+
+
+@contextlib.contextmanager
+def keeping_later_seeds() -> Iterator[None]:
+    """A context whose ops do not change the seeds of the random ops that are made after it.
+
+    TensorFlow 1.15 seeds an op with the graph's last op id, so these ops get ids below zero.
+    """
+    graph = tf.get_default_graph()
+    last_id = getattr(graph, "_last_id", -1)
+    if last_id < 0:
+        yield
+        return
+    graph._next_id_counter = min(graph._nodes_by_id, default=0) - _MOST_ADDED_OPS
+    try:
+        yield
+    finally:
+        graph._next_id_counter = last_id
 
 
 def in_tpu_loop() -> bool:

@@ -71,6 +71,18 @@ def needed_by(fetches: Iterable[Any], known: Container[tf.Operation] = ()) -> se
     return reach(start, lambda op: unknown([*op.control_inputs, *(each.op for each in op.inputs)]))
 
 
+def needed_despite(fed: Iterable[tf.Tensor], fetches: Iterable[Any]) -> set[tf.Operation]:
+    """The ops that fetching these would run, in a run that is given the tensors in `fed`."""
+    names = {tensor.name for tensor in fed}
+
+    def sources(op: tf.Operation) -> list[tf.Operation]:
+        ops = [*op.control_inputs, *(each.op for each in op.inputs if each.name not in names)]
+        # Nothing waits for a placeholder that is fed, but any other op is still run for its turn.
+        return [op for op in ops if op.type != "Placeholder" or op.outputs[0].name not in names]
+
+    return reach((getattr(fetch, "op", fetch) for fetch in fetches), sources)
+
+
 def source_of(value: Any) -> Any:
     """The tensor that `value` is a copy, a cast or a reshaping of, or else `value` itself.
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import threading
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from tfhooks.compat.session import Tap
 from tfhooks.core.log import stderr_is_a_terminal
+from tfhooks.core.patching import wrapped_method
 from tfhooks.files import RECORDS_FILE
-from tfhooks.graph.ancestors import needed_by
+from tfhooks.graph.ancestors import needed_by, needed_despite
 from tfhooks.graph.gradients import Updates
 from tfhooks.graph.places import place_of
+from tfhooks.graph.tensors import is_variable
 from tfhooks.graph.train_op import find_loss, find_train_ops
 from tfhooks.hooks.logging import LoggingHook
 from tfhooks.hooks.nan_guard import NanGuardHook
@@ -31,6 +36,8 @@ from tfhooks.instrumentation.takeover import Takeover, has_an_effect
 from tfhooks.instrumentation.values import RequestError, requested_scalar
 from tfhooks.job.job import Job
 from tfhooks.writers.base import distinct
+
+_REMEMBERED_FEEDS = 64
 
 
 class _Step(NamedTuple):
@@ -55,7 +62,7 @@ def for_session(job: Job, own_hooks: Sequence[Any], options: Options) -> list[An
     the_step, batch = steps[0] if len(steps) == 1 else None, Batch()
     builders = {step: HostCallBuilder() for step in steps if scalars[step] or step is the_step}
     if the_step is not None:
-        scalars[the_step].update(_defaults(the_step))
+        scalars[the_step].update(_loss_of(the_step))
         batch = _batch_of(the_step)
         if batch.tensor is not None:
             add_count(builders[the_step], "examples", batch.tensor)
@@ -67,6 +74,8 @@ def for_session(job: Job, own_hooks: Sequence[Any], options: Options) -> list[An
     hooks: list[Any] = []
     for step, builder in builders.items():
         builder.scalars(scalars[step])
+        if step is the_step:
+            builder.scalars(_rates_of(step), window="last")
         step.build(builder)
         hooks.append(_Logging(builder, options))
     metrics = builders[the_step] if the_step else None
@@ -91,28 +100,37 @@ def _requested_scalars(
 
 
 def _with_its_step(name: str, wanted: str, steps: list[Takeover]) -> tuple[Takeover, Any]:
-    """A scalar, and the first train op beside which it needs no feed and takes no batch."""
+    """A scalar, and the train op beside which it costs the fewest ops and changes nothing."""
     value = requested_scalar(name, wanted, steps[0].job)
-    for step in steps:
-        if step.obstacle(value) is None:
+    nearest = sorted(steps, key=lambda step: len(needed_by([value], step.step_ops)))
+    for step in nearest:
+        if _obstacle(step, value) is None:
             return step, value
     raise RequestError(
-        f'"{name}" cannot be reported: "{wanted}" {steps[0].obstacle(value)}, which the step does '
-        "not run. Name a tensor that is computed from the step's own input."
+        f'"{name}" cannot be reported: "{wanted}" {_obstacle(nearest[0], value)}, which the step '
+        "does not run. Name a tensor that is computed from the step's own input."
     )
 
 
-def _defaults(step: Takeover) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _obstacle(step: Takeover, value: Any) -> str | None:
+    """Unlike an Estimator, a script may run a random op that is outside the step."""
+    ops = () if is_variable(value) else needed_by([value], step.step_ops)
+    kind = min((op.type for op in ops if _draws(op)), default=None)
+    return step.obstacle(value) or (kind and f"needs the op {kind}")
+
+
+def _loss_of(step: Takeover) -> dict[str, Any]:
     loss = None if "loss" in step.reported else find_loss(step.step_ops)
-    if loss is not None and step.obstacle(loss) is None:
-        found["loss"] = loss
-        where = f", made at {place_of(loss.op)}" if place_of(loss.op) else ""
-        step.job.once.explain(
-            f'loss is the one tensor that is differentiated: "{loss.name}"{where}.'
-        )
-    found.update(learning_rates(Updates(), step))
-    return {name: value for name, value in found.items() if name not in step.reported}
+    if loss is None or _obstacle(step, loss):
+        return {}
+    where = f", made at {place_of(loss.op)}" if place_of(loss.op) else ""
+    step.job.once.explain(f'loss is the one tensor that is differentiated: "{loss.name}"{where}.')
+    return {"loss": loss}
+
+
+def _rates_of(step: Takeover) -> dict[str, Any]:
+    rates = learning_rates(Updates(), step)
+    return {name: rate for name, rate in rates.items() if name not in step.reported}
 
 
 def _batch_of(step: Takeover) -> Batch:
@@ -133,7 +151,18 @@ class _Logging(LoggingHook):
     def __init__(self, metrics: HostCallBuilder, options: Options) -> None:
         super().__init__(metrics, writers=options.writers, **options.cadence)
         self._thread: int | None = None
-        self._hides_an_input: dict[str, bool] = {}
+        self._rows: Tap | None = None
+        self._patches = contextlib.ExitStack()
+        self._hidden_input = functools.lru_cache(_REMEMBERED_FEEDS)(self._find_hidden_input)
+
+    def begin(self) -> None:
+        super().begin()
+        self._job.events.during(self._patches)
+
+    def _start(self, session: tf.Session) -> None:
+        self._patches.close()
+        self._patches.enter_context(wrapped_method(session, "run", self._run))
+        super()._start(session)
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
         request = super().before_run(run_context)
@@ -146,25 +175,36 @@ class _Logging(LoggingHook):
                 "and the other numbers are those of one."
             )
             return None
-        fed = self._fed_in_the_middle(run_context.original_args.feed_dict or {})
-        if fed is not None:
-            self._job.once.warn(
-                f'The runs that feed "{fed}" are not reported. That tensor is computed from an '
-                "input, which a report might read or ask for although the script does not.",
-                topic="feed",
-            )
-            return None
+        self._rows = request.fetches
         return request
 
-    def _fed_in_the_middle(self, feeds: Mapping[Any, Any]) -> str | None:
-        graph = self._transport.train_op.graph
-        for fed in tf.nest.flatten(list(feeds), expand_composites=True):
-            name = getattr(fed, "name", fed)
-            if name not in self._hides_an_input:
-                op = graph.as_graph_element(fed).op
-                self._hides_an_input[name] = op.type != "Placeholder" and any(
-                    has_an_effect(each.type) for each in needed_by([op])
+    def _run(self, run: Any, fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """`before_run` is shown only the script's feeds, and not those of its hooks."""
+        if feed_dict and type(fetches) is dict and any(v is self._rows for v in fetches.values()):
+            hidden = self._hidden_input(tuple(feed_dict))
+            if hidden is not None:
+                self._job.once.warn(
+                    f'A run is not reported if its feeds take the place of "{hidden}", because a '
+                    "report would run that op although the script does not.",
+                    topic="feed",
                 )
-            if self._hides_an_input[name]:
-                return name
-        return None
+                fetches = {key: each for key, each in fetches.items() if each is not self._rows}
+        return run(fetches, feed_dict, *args, **kwargs)
+
+    def _find_hidden_input(self, feeds: tuple[Any, ...]) -> str | None:
+        """An op of the step that these feeds cut off, and that a row would run all the same."""
+        assert self._rows is not None
+        train_op = self._transport.train_op
+        keys = tf.nest.flatten(feeds, expand_composites=True)
+        fed = [train_op.graph.as_graph_element(key) for key in keys]
+        cut_off = needed_by([train_op]) - needed_despite(fed, [train_op])
+        revived = cut_off & needed_despite(fed, self._rows.fetches)
+        return min(
+            (op.name for op in revived if has_an_effect(op.type) or _draws(op)), default=None
+        )
+
+
+def _draws(op: tf.Operation) -> bool:
+    """Whether this random op has a seed, so that one more run would change its later numbers."""
+    attributes = op.node_def.attr
+    return any(name in attributes and attributes[name].i for name in ("seed", "seed2"))

@@ -10,6 +10,7 @@ from typing import Any, Callable, Iterator, Sequence
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.calls import TRAIN, own_training_session
+from tfhooks.compat.graphs import keeping_later_seeds
 from tfhooks.core.cluster import Place, placed
 from tfhooks.core.log import logger
 from tfhooks.core.patching import patched
@@ -82,7 +83,8 @@ class Sessions:
             job = job_of(None, TRAIN, given["checkpoint_dir"], hooks=tuple(own))
             if _is_beside_a_training(job):
                 job = job_of(None, TRAIN)
-            ours = self._hooks_for(job, own)
+            with keeping_later_seeds():  # The script's hooks may yet make random ops.
+                ours = self._hooks_for(job, own)
         except Exception as error:  # A script that works without tfhooks must also work with it.
             self.why_unwatched = f"To watch it failed with {type(error).__name__}: {error}"
             logger.warning("The job goes on unwatched. %s", self.why_unwatched)
