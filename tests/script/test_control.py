@@ -395,3 +395,16 @@ def test_a_checkpoint_whose_step_is_past_its_name_keeps_its_evaluation_and_stays
     assert Path("model/model.ckpt-2.index").exists()
     assert logged("model/evaluations.jsonl", "eval/miss") == {4: 0, 7: 3}
     assert best_step() == 4
+
+
+def test_an_evaluator_without_patience_withdraws_an_earlier_jobs_request_to_stop(monkeypatch):
+    """Or a later job with that patience would stop at once, however much the model has improved."""
+    for step in (4, 6):
+        monkeypatch.delenv("TF_CONFIG", raising=False)
+        assert run("", f"estimator.train(input_fn, max_steps={step})") == 0
+        monkeypatch.setenv("TF_CONFIG", config_of("evaluator"))
+        assert run("--best miss:min --patience 1", "estimator.evaluate(input_fn, 1)") == 0
+    request = Path("model/tfhooks/stop_request.json")
+    assert request.exists()
+    assert run("--best miss:min", "estimator.evaluate(input_fn, 1)") == 0
+    assert not request.exists()

@@ -257,9 +257,9 @@ class Control:
         training.start()
         board = self._board_of(call.estimator, afresh=True)  # The chief may have rolled back.
         result = self._evaluate(call, call.arguments["checkpoint_path"] or self._best_for(call))
+        notes = StopNotes(training, self._terms)
+        notes.request_stop(board.reason())  # Without --patience, this withdraws an earlier job's.
         if self._patience:
-            notes = StopNotes(training, self._terms)
-            notes.request_stop(board.reason())
             notes.end_the_evaluator(lambda: self._ended.add(training.model))
         return result
 
