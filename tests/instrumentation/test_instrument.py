@@ -73,6 +73,26 @@ def test_mirrored_replicas_report_the_estimators_loss_and_the_whole_batch(tmp_pa
     assert list(series(records, "stats/bias")) == [1, 2, 3, 4]
 
 
+def test_a_random_op_that_a_hook_makes_keeps_its_seed(tmp_path):
+    drawn = []
+
+    class Draw(tf.train.SessionRunHook):
+        def begin(self):
+            self.op = tf.random_normal([])
+
+        def end(self, session):
+            drawn.append(session.run(self.op))
+
+    def model_fn(features, mode):
+        train_op = tf.train.get_global_step().assign_add(1)
+        return tf.estimator.EstimatorSpec(mode, loss=tf.reduce_sum(features), train_op=train_op)
+
+    for name, each in {"plain": model_fn, "watched": tfhooks.instrument(model_fn)}.items():
+        config = tf.estimator.RunConfig(str(tmp_path / name), tf_random_seed=1)
+        tf.estimator.Estimator(each, config=config).train(lambda: tf.ones([2]), [Draw()], steps=1)
+    assert drawn[0] == drawn[1]
+
+
 @pytest.mark.skipif(IS_TF1, reason="its strategies use no AutoGraph")
 def test_a_model_fn_under_a_strategy_keeps_autograph(tmp_path):
     def model_fn(features, labels, mode):

@@ -23,6 +23,7 @@ autograph.CONVERSION_RULES = (
     autograph.DoNotConvert("tfhooks.host_call"),
     autograph.DoNotConvert("tfhooks.graph"),
     autograph.DoNotConvert("tfhooks.diagnosis"),
+    autograph.DoNotConvert("tfhooks.compat.graphs"),
     autograph.DoNotConvert("tfhooks.compat.loading"),
     *autograph.CONVERSION_RULES,
 )

@@ -8,6 +8,7 @@ from typing import Any, Callable, Mapping, NamedTuple, TypeVar
 import tensorflow.compat.v1 as tf
 
 from tfhooks.compat.estimator import is_tpu_spec, loss_reduction, with_tpu_spec_fields
+from tfhooks.compat.graphs import keeping_later_seeds
 from tfhooks.core.log import stderr_is_a_terminal
 from tfhooks.diagnosis.checkpoints import WeightSourcesHook
 from tfhooks.diagnosis.hook import RulesHook
@@ -61,6 +62,7 @@ class Call(NamedTuple):
     updates: Updates
 
 
+@keeping_later_seeds()
 def for_evaluation(job: Job, call: Call, options: Options) -> Any:
     options = _with_own_records(call, options)
     record = EvaluationRecordHook(options, evaluated_batch(job, call.inputs, call.spec.loss))
@@ -78,6 +80,7 @@ def for_prediction(job: Job, call: Call, options: Options, began_at: float) -> A
     return call.spec._replace(prediction_hooks=(*call.spec.prediction_hooks, *hooks))
 
 
+@keeping_later_seeds()
 def for_training(job: Job, call: Call, options: Options) -> Any:
     options = _with_own_records(call, options)
     scalars = {
