@@ -91,6 +91,7 @@ def test_a_loss_that_is_in_doubt_is_left_to_scalar(capsys, sources, graph):
     run_as_under_python(capsys, write(graph), "--scalar", "mse=mse")
     assert logged("model", "loss") == {}
     assert any("--scalar loss=" in line for line in sources)
+    assert not any("HostCallBuilder" in line for line in sources)
     assert list(logged("model", "mse")) == [2, 4, 6]
     assert max(logged("model", "steps_per_sec")) == 6
 

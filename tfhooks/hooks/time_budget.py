@@ -41,6 +41,8 @@ class TimeBudgetHook(ReportingHook):
     with loops. In an evaluation's own session, the hook writes nothing.
     """
 
+    _how_to_time_input = "To tell them apart, give TimeBudgetHook metrics=, a HostCallBuilder."
+
     def __init__(
         self,
         *,
@@ -75,7 +77,7 @@ class TimeBudgetHook(ReportingHook):
                 self._remedies.reads = time_input_wait(job, train_op, transport)
         if not self._measures_input:
             why = (
-                "To tell them apart, give TimeBudgetHook metrics=, a HostCallBuilder."
+                self._how_to_time_input
                 if can_time_ops(job)
                 else "With op determinism, only an Estimator with no remote master can time it."
             )

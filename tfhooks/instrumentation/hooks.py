@@ -103,6 +103,7 @@ class RunBudgetHook(TimeBudgetHook):
     """Keeps `run.json` current, and leaves the console to the verdict."""
 
     _budget_name = "TimeBudgetHook"
+    _how_to_time_input = "To tell them apart takes one train op whose values can be reported."
 
     def __init__(self, metrics: HostCallBuilder | None, options: Options) -> None:
         super().__init__(
