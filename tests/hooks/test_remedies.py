@@ -197,3 +197,19 @@ def test_waiting_for_a_lost_task_is_a_part_of_its_own(inside, monkeypatch):
         run(1)
     secs = {n: np.sum([each.get(n, 0) for _, each in records]) for n in records[-1][1]}
     assert secs["time/recovery"] > 6 * SECS > secs["time/other"] > SECS
+
+
+@pytest.mark.skipif(IS_TF1, reason="TensorFlow 1's saver asks only when a save is near")
+def test_a_saver_that_asks_a_distant_server_at_every_step_is_told_to_save_by_time(
+    make, monkeypatch
+):
+    def run(session, fetches, *args, **kwargs):
+        time.sleep(SECS * isinstance(fetches, tf.Tensor))
+        return real(session, fetches, *args, **kwargs)
+
+    real = tf.Session.run
+    monkeypatch.setattr(tf.Session, "run", run)
+    before, advice = outcome(make(save_checkpoints_steps=1000).train(ones, steps=STEPS))
+    assert advice.endswith("as with save_checkpoints_secs.")
+    after, _ = outcome(make(save_checkpoints_secs=600).train(ones, steps=STEPS))
+    assert after["hooks"] < before["hooks"] / 2

@@ -137,8 +137,14 @@ class Remedies:
         """Acting less often helps only a hook whose time goes into a few of the runs."""
         name, run = max(secs, key=secs.__getitem__), "loop" if self._job.tpu else "step"
         usual = statistics.median_low(sample.get(name, 0.0) for sample in self._samples)
-        if usual * self._runs < secs[name] / 2 and secs[name] > sum(secs.values()) / 2:
+        takes_most = secs[name] > sum(secs.values()) / 2
+        if takes_most and usual * self._runs < secs[name] / 2:
             own = "Have it act less often."
+        elif takes_most and name == "CheckpointSaverHook":
+            own = (
+                f"To save by steps, it asks the session for the global step after every {run}. "
+                "Save by time, as with save_checkpoints_secs."
+            )
         elif usual >= _IDLE_HOOK_SECS:
             own = f"It takes {usual * 1000:,.0f} ms in every {run}. Have it skip most {run}s."
         else:
