@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import statistics
+import tempfile
 from pathlib import Path
 
 from benchmarks.bert_race import CONFIG, JOB, PLAIN, RUN, STEPS, WATCHED, Measured, race_berts
@@ -40,13 +42,21 @@ def every_op(folder: str) -> list[Result]:
 def peak_memory(folder: str) -> list[Result]:
     """With the small batch the weights take most of it, and with the large one the activations."""
     results = []
-    for batch in (2, 96):
-        own = Path(folder, str(batch))
-        own.mkdir()
-        contenders = {"none": [JOB, "2"], "ours": [*RUN, JOB, "2"], "without": [*OFF, JOB, "2"]}
-        peaks = race_berts(
-            str(own), contenders, batch=batch, copies=2, rounds=1, config=SMALL
-        ).peaks
+    contenders = {"none": [JOB, "2"], "ours": [*RUN, JOB, "2"], "without": [*OFF, JOB, "2"]}
+    # The order in which two threads update the weights moves a peak by several tensors.
+    for batch, times in [(2, 5), (96, 1)]:
+        runs = [
+            race_berts(
+                tempfile.mkdtemp(dir=folder),
+                contenders,
+                batch=batch,
+                copies=1,
+                rounds=1,
+                config=SMALL,
+            ).peaks
+            for _ in range(times)
+        ]
+        peaks = {name: statistics.median(run[name] for run in runs) for name in contenders}
         for work, less in [("tfhooks run", "none"), ("the search for a NaN alone", "without")]:
             work += f": the peak memory of BERT-Small, with a batch of {batch}"
             results.append(_more(work, peaks, "ours", less, "{:,.0f} MiB", 5))

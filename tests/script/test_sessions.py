@@ -235,7 +235,7 @@ def test_with_no_folder_it_writes_only_what_a_flag_names(capsys, log):
 
 def test_a_graph_whose_step_never_moves_is_left_alone(capsys, log):
     run_as_under_python(capsys, write("train_op = optimizer.minimize(loss)"))
-    assert any("No op moves the global step" in line for line in log)
+    assert any("No op outside a loop moves the global step" in line for line in log)
     assert not Path("model/tfhooks").exists()
 
 

@@ -21,7 +21,8 @@ class RulesHook(tf.train.SessionRunHook):
         # Until a session has been created, it is not known which model a finding is about.
         self._waiting: list[Finding] | None = []
         self._rules: list[Rule] = []
-        self._in_each_run: list[Rule] = []
+        self._before_runs: list[Rule] = []
+        self._after_runs: list[Rule] = []
         self._fetchable: set[int] = set()
         for kind in kinds:
             try:
@@ -31,7 +32,7 @@ class RulesHook(tf.train.SessionRunHook):
             except Exception as error:
                 self._warn(kind.kind, error)
         self._call_all("look", model)
-        self._in_each_run = [rule for rule in self._rules if _acts_in_runs(rule)]
+        self._choose_for_runs()
 
     @property
     def active(self) -> list[Rule]:
@@ -52,7 +53,7 @@ class RulesHook(tf.train.SessionRunHook):
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
         fetches = {}
-        for rule in self._in_each_run:
+        for rule in self._before_runs:
             try:
                 request = rule.before_run(run_context)
                 if request is not None and request.fetches is not None:
@@ -65,8 +66,8 @@ class RulesHook(tf.train.SessionRunHook):
     def after_run(
         self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues
     ) -> None:
-        results = run_values.results or {}
-        for rule in self._in_each_run:
+        for rule in self._after_runs:
+            results = run_values.results or {}
             self.call(
                 rule, "after_run", run_context, run_values._replace(results=results.get(id(rule)))
             )
@@ -108,8 +109,12 @@ class RulesHook(tf.train.SessionRunHook):
 
     def _switch_off(self, rule: Rule, error: Exception) -> None:
         self._rules = [each for each in self._rules if each is not rule]
-        self._in_each_run = [each for each in self._in_each_run if each is not rule]
+        self._choose_for_runs()
         self._warn(rule.kind, error)
+
+    def _choose_for_runs(self) -> None:
+        self._before_runs = [r for r in self._rules if type(r).before_run is not Rule.before_run]
+        self._after_runs = [r for r in self._rules if type(r).after_run is not Rule.after_run]
 
     def _warn(self, kind: str, error: Exception) -> None:
         self._training.once.warn(
@@ -117,8 +122,3 @@ class RulesHook(tf.train.SessionRunHook):
             f"{type(error).__name__}: {error}",
             topic=f"rule/{kind}",
         )
-
-
-def _acts_in_runs(rule: Rule) -> bool:
-    kind = type(rule)
-    return kind.before_run is not Rule.before_run or kind.after_run is not Rule.after_run

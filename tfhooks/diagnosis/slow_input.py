@@ -98,10 +98,11 @@ class SlowInput(Rule):
         if self._trace is not None and (is_last or self._trace.is_done):
             trace, self._trace = self._trace, None
             self._stages = trace.result() or self._stages
-        waits, so_far = self._waits(), self._job.budget.read().get(INPUT, 0.0)
+        so_far = self._job.budget.read().get(INPUT, 0.0)
         # A trace takes a while, so it starts before the wait is long enough to be reported.
         if self._is_done or self._trace is not None or so_far < LEAST_SECS / 2:
             return
+        waits = self._waits()
         first, later = waits.for_first_batch, waits.for_later_batches
         is_slow = later >= max(first, WORTH_A_CHANGE * waits.total, _LEAST_WAIT * self._runs)
         if is_slow and self._job.tpu and self._master.startswith("grpc://"):

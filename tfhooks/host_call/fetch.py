@@ -27,7 +27,7 @@ class FetchTransport(Transport):
     ) -> None:
         super().__init__(layout, train_op, summaries, packed)
         self._fetches = [layout.combine(packed)] if packed else []
-        self._row = self._fetches[0] if packed else None
+        self._row, self._parts = self._fetches[0] if packed else None, self._fetches.copy()
         self._extras: list[tuple[int, Callable[[int, np.ndarray], None]]] = []  # The last first.
         self._unclaimed_summaries = summaries if is_chief() else None
         self._summary_taps: list[Tap] = []
@@ -48,7 +48,8 @@ class FetchTransport(Transport):
 
     def carry(self, extra: tf.Tensor, receive: Callable[[int, np.ndarray], None]) -> None:
         """`extra` is float64, and costs far less than a fetch. Call it in `begin`."""
-        self._fetches[:1] = [tf.concat([*self._fetches[:1], extra], axis=0)]
+        self._parts.append(extra)
+        self._fetches = [tf.concat(self._parts, axis=0)]
         self._extras.insert(0, (extra.shape.num_elements(), receive))
         self._make_request()
 

@@ -90,7 +90,9 @@ class Sessions:
             logger.warning("The job goes on unwatched. %s", self.why_unwatched)
             return own
         if not ours:
-            self.why_unwatched = "No op moves the global step: give that to minimize()."
+            self.why_unwatched = (
+                "No op outside a loop moves the global step: give that to minimize()."
+            )
             return own
         return [_First(job.training.model_dir, self._note), *own, *ours]
 
