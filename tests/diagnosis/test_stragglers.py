@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+import tensorflow.compat.v1 as tf
 
 from tests.cli.scripts import reported
 from tests.support.clusters import run_cluster
@@ -34,7 +35,8 @@ def test_the_slow_worker_of_a_real_cluster_is_named_with_its_part(kind, part, tm
         slow = run["tasks"][2]
         assert slow["steps"] == 16
         assert slow["steps_per_sec"] < 5 < run["tasks"][1]["steps_per_sec"]
-        assert sum(each["steps"] for each in run["tasks"]) == pytest.approx(run["step"], abs=3)
+        saved = tf.train.load_variable(str(tmp_path), "global_step")
+        assert sum(each["steps"] for each in run["tasks"]) == pytest.approx(saved, abs=3)
 
 
 def task(name, step_at, *, start=0.0, end=100.0):

@@ -66,7 +66,10 @@ def test_prefetch_is_advised_only_where_tensorflow_does_not_add_it(make):
     before, advice = outcome(make(slow_model).train(lambda: ones().map(sleep), steps=STEPS))
     assert ("prefetch" in advice) == IS_TF1 == (before["input"] > STEPS * SECS / 2)
     if IS_TF1:
-        ahead = make(slow_model).train(lambda: ones().map(sleep).prefetch(1), steps=STEPS)
+        # Each sleep holds a thread, and the ops that tell the time need one too.
+        threads = tf.ConfigProto(use_per_session_threads=True, inter_op_parallelism_threads=4)
+        ahead = make(slow_model, session_config=threads)
+        ahead.train(lambda: ones().map(sleep).prefetch(1), steps=STEPS)
         assert outcome(ahead)[0]["input"] < before["input"] / 2
 
 
