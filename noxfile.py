@@ -100,7 +100,7 @@ def install(session: nox.Session, version: str, source: str) -> None:
     url = f"git+{Path.cwd().as_uri()}"
     readme, examples = Path("README.md").read_text(encoding="utf-8"), Path("tpu_examples").resolve()
     example = readme.split("```python\n")[1].split("```")[0]
-    commands = re.findall(r"^tfhooks (?:.*\\\n)*.*", readme, re.MULTILINE)
+    commands = re.findall(r"```sh\n(tfhooks .*?)```", readme, re.DOTALL)
     with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
         session.run(base, "-m", "venv", "env")
         pip = ["env/bin/python", "-m", "pip", "--quiet"]
