@@ -75,7 +75,8 @@ def test_a_request_that_hangs_holds_up_neither_training_nor_later_polls(api, log
         assert run(3) == [1, 2, 3]
         api.reply = {"state": "PREEMPTED"}
         wait_until(lambda: states)
-    assert "no answer within 0.3 s" in log[0]
+    # The hook's own limit and the HTTP client's are equal, so either may come first.
+    assert "no answer within 0.3 s" in log[0] or "read timeout=0.3" in log[0]
 
 
 def test_a_misspelt_name_is_reported_and_ends_nothing(api, log):
