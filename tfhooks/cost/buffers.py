@@ -16,10 +16,11 @@ from tfhooks.cost.containers import gets_an_item, item_put_by
 from tfhooks.cost.inputs import is_input
 from tfhooks.cost.layers import BACKWARD, FORWARD, OPTIMIZER
 from tfhooks.cost.loops import Loop
-from tfhooks.cost.ops import VARIABLES, Op, Value, reads_only_a_shape, regions_around, reverse
+from tfhooks.cost.ops import Op, Value, reads_only_a_shape, regions_around, reverse
 from tfhooks.cost.rules import is_product
 from tfhooks.graph.ancestors import reach
 from tfhooks.graph.updates import is_update
+from tfhooks.graph.variables import VARIABLES
 
 _VIEWS = {
     *("Bitcast", "CheckNumerics", "EnsureShape", "ExpandDims", "PreventGradient", "Reshape"),

@@ -12,13 +12,13 @@ from tfhooks.core.arguments import whole_number
 from tfhooks.cost.buffers import powers_of_the_batch
 from tfhooks.cost.inputs import with_batch_size
 from tfhooks.cost.layers import FORWARD, Places
-from tfhooks.cost.ops import VARIABLES, Op, as_shape, is_known, product
+from tfhooks.cost.ops import Op, as_shape, is_known, product
 from tfhooks.cost.report import FlopReport
 from tfhooks.cost.step import find_step
 from tfhooks.cost.tally import tally
 from tfhooks.cost.walk import flatten
 from tfhooks.graph.batch import replicas_in
-from tfhooks.graph.variables import weights_in
+from tfhooks.graph.variables import VARIABLES, weights_in
 
 
 def count_flops(graph: Any, *, batch_size: int | None = None, fetches: Any = None) -> FlopReport:

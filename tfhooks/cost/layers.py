@@ -13,8 +13,9 @@ from collections import Counter, defaultdict
 from typing import Callable, Tuple
 
 from tfhooks.core.arguments import whole_number
-from tfhooks.cost.ops import VARIABLES, Op
+from tfhooks.cost.ops import Op
 from tfhooks.graph.gradients import GRADIENT_SUFFIX, GRADIENTS_SCOPE, is_gradient
+from tfhooks.graph.variables import VARIABLES
 
 Scopes = Tuple[str, ...]
 

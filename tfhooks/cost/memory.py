@@ -25,9 +25,10 @@ from tfhooks.cost.count import as_graph, count_step
 from tfhooks.cost.inputs import with_batch_size
 from tfhooks.cost.layers import FORWARD
 from tfhooks.cost.memory_report import ACTIVATIONS, ERROR, STATE, WEIGHTS, Held, MemoryReport
-from tfhooks.cost.ops import VARIABLES, Op, Value, as_shape, is_known, product
+from tfhooks.cost.ops import Op, Value, as_shape, is_known, product
 from tfhooks.graph.batch import find_batch_size, replicas_in
 from tfhooks.graph.places import place_of
+from tfhooks.graph.variables import VARIABLES
 
 _SUBLANES, _LANES = 8, 128  # A TPU pads two axes of each tensor to multiples of these.
 _OF_IMAGES = re.compile(r"Conv[23]D(BackpropInput.*)?|Depthwise.*(Native|Input)|(Avg|Max)Pool.*")

@@ -12,7 +12,6 @@ import tensorflow.compat.v1 as tf
 from tfhooks.compat.graphs import op_signature
 
 Shape = Optional[Tuple[Optional[int], ...]]  # None for an unknown rank, or an unknown size.
-VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 
 
 class Value:
